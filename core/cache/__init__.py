@@ -1,0 +1,1 @@
+"""The content-addressed store, its builder and its check."""

@@ -1,0 +1,1 @@
+"""Datasets: folders, kohya configs, media, captions and buckets."""

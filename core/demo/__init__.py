@@ -1,0 +1,1 @@
+"""The demos, and the generated shapes that the tiny models know."""
