@@ -1,6 +1,6 @@
 """What a dataset is to the rest of the project. Imports nothing heavy: the nodes read it at start-up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 Size = tuple[int, int]
@@ -48,6 +48,15 @@ class DatasetOptions:
 
 
 @dataclass(frozen=True)
+class Mask:
+    """Where an item's loss weights come from: the picture's own alpha, or the red channel of another picture."""
+
+    path: Path
+    digest: str
+    alpha: bool
+
+
+@dataclass(frozen=True)
 class Item:
     """One picture, or one window of one clip, in one bucket."""
 
@@ -77,12 +86,45 @@ class Item:
     """The config's rate. None leaves it to the trainer."""
     caption_dropout_every: int = 0
     """Drop the caption in every nth epoch."""
+    cache_directory: Path | None = None
+    """Where musubi-tuner keeps this item's cache, if the config says so. It may not exist."""
+    source_fps: float | None = None
+    """The config's frame rate, which selects musubi-tuner's frame dropping. None resamples by timestamp."""
+    resized: Size | None = None
+    """The size before the centre crop. None is the least that covers the bucket."""
+    interpolation: str = "lanczos"
+    mask: Mask | None = None
+    regularisation: bool = False
+    timeline: tuple[int, ...] = field(default=(), repr=False)
+    """The source frame shown at each frame of the resampled clip, shared by its windows. Empty for a still."""
+    frame_files: tuple[tuple[Path, str], ...] = field(default=(), repr=False)
+    """Path and digest of each frame, when the clip is a folder of pictures."""
+    keyframe: tuple[int, int] | None = field(default=None, repr=False)
+    """Number and timestamp of the source frame from which this window can be decoded."""
+    stamp: str = field(default="", repr=False, compare=False)
+    """The file's size and times when it was hashed."""
+
+
+@dataclass(frozen=True)
+class Clip:
+    """How much of a clip is trained on."""
+
+    path: Path
+    found: int
+    """Frames that decode."""
+    resampled: int
+    """Frames at the model's rate."""
+    used: int
+    """Resampled frames that lie in a window."""
+    needed: int
+    """The shortest window asked for."""
 
 
 @dataclass(frozen=True)
 class Skipped:
     path: Path
     reason: str
+    """A category, then a colon and the details."""
 
 
 @dataclass(frozen=True)
@@ -91,3 +133,4 @@ class Dataset:
     items: tuple[Item, ...]
     skipped: tuple[Skipped, ...] = ()
     warnings: tuple[str, ...] = ()
+    clips: tuple[Clip, ...] = ()

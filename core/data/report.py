@@ -1,0 +1,160 @@
+"""Showing a dataset before training: as text, as JSON, and as the pictures that are trained on."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ..errors import KilnError
+from ..files import replacing, write_bytes
+from ..progress import Progress, silent
+from .batches import steps_per_epoch
+from .notes import base_folder, count_reasons, counted, printable, short_name
+from .pixels import load_pixels, pixel_key
+from .roots import ANYWHERE
+from .scan import EXPORT_MARKER
+from .threads import for_each
+from .types import Dataset, Item
+
+_MAX_ROWS = 200
+_MAX_WARNING_LENGTH = 2000
+_FULL_LIST = "`framekiln dataset --json` lists all"
+
+
+def describe(dataset: Dataset) -> str:
+    base = base_folder(ANYWHERE.check(dataset.options.source))
+    items, training = dataset.items, _training(dataset)
+    lines = [
+        f"{counted(len(items), 'item')} from {counted(len({item.path for item in items}), 'file')}: "
+        f"{counted(sum(item.repeats for item in training), 'sample')} "
+        f"in {counted(steps_per_epoch(training), 'step')} per epoch."
+    ]
+    if held_out := len(items) - len(training):
+        lines.append(f"Held out for validation: {counted(held_out, 'item')}.")
+    if regularisation := sum(item.regularisation for item in items):
+        lines.append(f"Regularisation: {counted(regularisation, 'item')}.")
+
+    buckets = [
+        f"{shape_label(row['bucket'], row['frames'])}: "
+        f"{counted(row['items'], 'item')}, {counted(row['samples'], 'sample')}"
+        for row in _buckets(dataset)
+    ]
+    clips = [
+        f"{short_name(clip.path, base)}: {counted(clip.found, 'frame')} found, {clip.resampled} after resampling, "
+        f"{clip.used} used, {clip.needed} needed"
+        for clip in dataset.clips
+    ]
+    skipped = [f"{short_name(entry.path, base)}: {entry.reason}" for entry in dataset.skipped]
+    warnings = [
+        warning if len(warning) <= _MAX_WARNING_LENGTH else f"{warning[:_MAX_WARNING_LENGTH]}... ({_FULL_LIST})"
+        for warning in dataset.warnings
+    ]
+    sections = {
+        "Buckets": _capped(buckets),
+        "Clips": _capped(clips),
+        f"Skipped ({count_reasons(dataset.skipped)})": _capped(skipped),
+        "Warnings": warnings,
+    }
+    for title, rows in sections.items():
+        if rows:
+            lines += ["", f"{title}:", *(f"  {row}" for row in rows)]
+    return printable("\n".join(lines))
+
+
+def as_json(dataset: Dataset, exported: Sequence[Path] | None = None) -> dict[str, Any]:
+    items = [
+        {
+            "path": str(item.path),
+            "size": list(item.size),
+            "bucket": list(item.bucket),
+            "caption": item.caption,
+            "variants": list(item.variants),
+            "start": item.start,
+            "frames": item.frames,
+            "repeats": item.repeats,
+            "batch_size": item.batch_size,
+            "group": item.group,
+            "loss_weight": item.loss_weight,
+            "flip": item.flip,
+            "masked": item.mask is not None,
+            "validation": item.validation,
+            "regularisation": item.regularisation,
+        }
+        for item in dataset.items
+    ]
+    if exported is not None:
+        for row, path in zip(items, exported, strict=True):
+            row["exported"] = str(path)
+    return {
+        "items": items,
+        "skipped": [{"path": str(entry.path), "reason": entry.reason} for entry in dataset.skipped],
+        "warnings": list(dataset.warnings),
+        "buckets": _buckets(dataset),
+        "clips": [asdict(clip) | {"path": str(clip.path)} for clip in dataset.clips],
+        "steps_per_epoch": steps_per_epoch(_training(dataset)),
+    }
+
+
+def export(dataset: Dataset, folder: Path, progress: Progress = silent) -> list[Path]:
+    """Write each item's picture or first frame as a PNG, and return the paths in the items' order."""
+    _keep_apart(dataset, ANYWHERE.check(folder))
+    paths = [
+        folder / f"{index:05}_{re.sub(r'[^-0-9A-Za-z]+', '_', item.path.stem)[:40]}_{pixel_key(item)[:8]}.png"
+        for index, item in enumerate(dataset.items)
+    ]
+
+    def write(job: tuple[Item, Path], _: Callable[[], None]) -> None:
+        image = first_frame(job[0])
+        with replacing(job[1], durable=False) as partial:
+            image.save(partial, "PNG", compress_level=3)
+
+    for_each(list(zip(dataset.items, paths, strict=True)), write, "Exporting", progress)
+    return paths
+
+
+def first_frame(item: Item) -> Image.Image:
+    return Image.fromarray(load_pixels(replace(item, frames=1))[0])
+
+
+def shape_label(bucket: Sequence[int], frames: int) -> str:
+    return f"{bucket[0]}x{bucket[1]}" + (f", {frames} frames" if frames > 1 else "")
+
+
+def _keep_apart(dataset: Dataset, folder: Path) -> None:
+    """Exports must neither replace the dataset's files nor join them at the next load."""
+    read = {entry.path for entry in dataset.skipped}
+    for item in dataset.items:
+        read |= {item.path, *(path for path, _ in item.frame_files), *([item.mask.path] if item.mask else [])}
+    holders = {path.parent for path in read} | {Path(os.path.realpath(p)).parent for p in read if os.path.islink(p)}
+    source = ANYWHERE.check(dataset.options.source)
+    nested = folder.is_relative_to(source)
+    above_media = nested and any(holder.is_relative_to(folder) for holder in holders)
+    if folder in holders or folder == source or above_media:
+        raise KilnError(f"{folder} holds files of the dataset: export to another folder.")
+    if nested:
+        write_bytes(folder / EXPORT_MARKER, b"", durable=False)
+
+
+def _training(dataset: Dataset) -> list[Item]:
+    return [item for item in dataset.items if not item.validation]
+
+
+def _buckets(dataset: Dataset) -> list[dict[str, Any]]:
+    items = Counter((item.bucket, item.frames) for item in dataset.items)
+    samples: Counter[tuple[tuple[int, int], int]] = Counter()
+    for item in _training(dataset):
+        samples[item.bucket, item.frames] += item.repeats
+    return [
+        {"bucket": list(bucket), "frames": frames, "items": count, "samples": samples[bucket, frames]}
+        for (bucket, frames), count in sorted(items.items())
+    ]
+
+
+def _capped(rows: list[str]) -> list[str]:
+    hidden = len(rows) - _MAX_ROWS
+    return [*rows[:_MAX_ROWS], f"and {hidden:,} more ({_FULL_LIST})"] if hidden > 0 else rows

@@ -1,0 +1,89 @@
+"""A contact sheet of the crops that are trained on."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from PIL import Image, ImageDraw, ImageFont
+
+from ..progress import Progress, silent
+from .notes import counted
+from .pixels import load_mask
+from .report import first_frame, shape_label
+from .threads import for_each
+from .types import Dataset, Item
+
+_CELL = 192
+_GAP = 10
+_LINE = 15
+_HEADER = 2 * _LINE
+_MIN_COLUMNS = 2
+_BACKGROUND = (32, 33, 36)
+_BRIGHT = (232, 234, 237)
+_DIM = (160, 165, 172)
+_MASKED = (200, 0, 200)
+
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+
+def contact_sheet(dataset: Dataset, limit: int = 48, progress: Progress = silent) -> Image.Image:
+    """Up to `limit` items with name, shape and caption. What a mask takes out of the loss is tinted."""
+    items = _sample(dataset.items, max(1, limit))
+    columns = max(_MIN_COLUMNS, min(len(items), math.ceil(math.sqrt(len(items) * 4 / 3))))
+    width, height = _CELL + _GAP, _CELL + 3 * _LINE + 2 * _GAP
+    sheet = Image.new("RGB", (columns * width + _GAP, math.ceil(len(items) / columns) * height + _HEADER), _BACKGROUND)
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    draw.text((_GAP, _GAP - 2), f"{len(items)} of {counted(len(dataset.items), 'item')}, as trained on", _BRIGHT, font)
+
+    thumbnails: dict[int, Image.Image] = {}
+
+    def render(index: int, _: Callable[[], None]) -> None:
+        thumbnails[index] = _thumbnail(items[index])
+
+    for_each(range(len(items)), render, "Drawing the contact sheet", progress)
+    for index, item in enumerate(items):
+        left, top = _GAP + index % columns * width, _HEADER + index // columns * height
+        image = thumbnails[index]
+        sheet.paste(image, (left + (_CELL - image.width) // 2, top + (_CELL - image.height) // 2))
+        for row, text in enumerate((item.path.name, _details(item), item.caption or "(no caption)")):
+            draw.text((left, top + _CELL + 4 + row * _LINE), _fitted(text, font), _DIM if row else _BRIGHT, font)
+    return sheet
+
+
+def _sample(items: Sequence[Item], limit: int) -> list[Item]:
+    """One item of every shape while there is room, and the rest spread evenly."""
+    shapes = {(item.bucket, item.frames): index for index, item in enumerate(items)}
+    chosen = set(list(shapes.values())[:limit])
+    others = [index for index in range(len(items)) if index not in chosen]
+    room = min(limit - len(chosen), len(others))
+    chosen.update(others[step * len(others) // room] for step in range(room))
+    return [items[index] for index in sorted(chosen)]
+
+
+def _thumbnail(item: Item) -> Image.Image:
+    image, mask = first_frame(item), load_mask(item)
+    if mask is not None:
+        tinted = Image.blend(image, Image.new("RGB", image.size, _MASKED), 0.6)
+        image = Image.composite(image, tinted, Image.fromarray(mask))
+    scale = _CELL / max(image.size)
+    size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
+
+
+def _details(item: Item) -> str:
+    parts = (
+        shape_label(item.bucket, item.frames) + (f" from {item.start}" if item.start else ""),
+        f"{item.repeats} repeats" if item.repeats > 1 else "",
+        "validation" if item.validation else "",
+        "reg" if item.regularisation else "",
+    )
+    return ", ".join(part for part in parts if part)
+
+
+def _fitted(text: str, font: Font) -> str:
+    """One line within a cell. Pillow's built-in font has little beyond ASCII."""
+    line = " ".join(text[:200].split()).encode("ascii", "replace").decode()[:64]
+    if font.getlength(line) <= _CELL:
+        return line
+    while font.getlength(f"{line}...") > _CELL:
+        line = line[:-1]
+    return f"{line}..."
