@@ -1,1 +1,1 @@
-"""x"""
+"""The model families. Only their folders know a model; `registry` lists them."""

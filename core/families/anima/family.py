@@ -1,0 +1,90 @@
+"""Anima behind the family interface."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...weights.blueprint import Blueprint
+from ..base import Family, Loaded, Tensors
+from ..options import Defaults, VaeOptions
+from ..shared import check_widths, embeddable
+from . import still
+from .denoiser import AnimaDenoiser
+from .parts import PARTS
+from .prompt import weighted_spans
+
+_TOKENIZERS = {"tokenizer": "qwen25_tokenizer", "t5_tokenizer": "t5_tokenizer"}
+_METADATA = {
+    "ss_base_model_version": "anima",
+    "ss_network_module": "networks.lora_anima",
+    "modelspec.architecture": "anima-preview/lora",
+}
+
+
+class Anima(Family):
+    name = "anima"
+    title = "Anima"
+    diffusers_class = "CosmosTransformer3DModel"
+    parts = PARTS
+    denoiser_roles = ("dit", "adapter")
+    text_roles = ("text_encoder",)
+    tokenizers = _TOKENIZERS
+    denoiser = AnimaDenoiser
+    video = False
+    lora_layers = r"transformer_blocks\.\d+\.(attn[12]\.to_(q|k|v|out\.0)|ff\.net\.(0\.proj|2))"
+    lora_metadata = _METADATA
+
+    def defaults(self, dit: Blueprint, folder: Path | None) -> Defaults:
+        return Defaults(
+            resolution=1024,
+            width=1024,
+            height=1024,
+            frames=1,
+            steps=30,
+            cfg=4.0,
+            shift=3.0,
+            rank=32,
+            learning_rate=2e-5,
+            timestep_shift=1.0,
+        )
+
+    @torch.no_grad()
+    def encode_text(self, loaded: Loaded, text: str, *, weighted: bool = False) -> Tensors:
+        qwen, t5 = loaded.tokenizers["tokenizer"], loaded.tokenizers["t5_tokenizer"]
+        qwen_ids, t5_ids, weights = [], [], []
+        for words, weight in weighted_spans(text) if weighted else [(text, 1.0)]:
+            qwen_ids += qwen.encode(words, add_special_tokens=False)
+            t5_ids += t5.encode(words, add_special_tokens=False)
+            weights += [weight] * (len(t5_ids) - len(weights))
+        # Like the host, and unlike sd-scripts' zeros, an empty text is the state of one padding token.
+        qwen_ids = qwen_ids or [qwen.convert_tokens_to_ids("<|endoftext|>")]
+        encoder = loaded.nets["text_encoder"]
+        states = encoder(embeddable(qwen_ids, encoder.embed_tokens)[None], use_cache=False).last_hidden_state[0]
+        end = t5.convert_tokens_to_ids("</s>")
+        tensors = {"states": states.cpu(), "t5_ids": torch.tensor([*t5_ids, end], dtype=torch.int32)}
+        return tensors | {"t5_weights": torch.tensor([*weights, 1.0])} if weighted else tensors
+
+    def encode_pixels(self, loaded: Loaded, pixels: Tensor, options: VaeOptions) -> Tensor:
+        return still.encode(loaded.nets["vae"], pixels.squeeze(2)).unsqueeze(2)
+
+    def decode_pixels(self, loaded: Loaded, raw: Tensor, options: VaeOptions) -> Tensor:
+        return still.decode(loaded.nets["vae"], raw.squeeze(2)).unsqueeze(2)
+
+    def latent_statistics(self, vae: Blueprint) -> tuple[Tensor, Tensor]:
+        config: Any = vae.skeleton.config
+        return torch.tensor(config.latents_mean), torch.tensor(config.latents_std)
+
+    def latent_shape(self, vae: Blueprint, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
+        config: Any = vae.skeleton.config
+        return config.z_dim, 1, height // 8, width // 8
+
+    def check_fit(self, blueprints: Mapping[str, Blueprint]) -> None:
+        links = [
+            ("text_encoder", "hidden_size", "adapter", "source_dim"),
+            ("adapter", "target_dim", "dit", "text_embed_dim"),
+            ("vae", "z_dim", "dit", "out_channels"),
+        ]
+        check_widths(blueprints, links)

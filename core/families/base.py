@@ -1,0 +1,133 @@
+"""The interface between a model family and everything else. The cache, trainer and sampler see nothing but this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..report import Report
+from ..weights.blueprint import Blueprint
+from ..weights.checkpoint import Checkpoint
+from ..weights.naming import Naming
+from .options import Defaults, VaeOptions
+
+Tensors = dict[str, Tensor]
+
+AroundBlocks = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
+"""Given the block stack's input and the stack, returns the stack's output. The step cache's way in."""
+
+
+def run_blocks(tokens: Tensor, blocks: Callable[[Tensor], Tensor]) -> Tensor:
+    return blocks(tokens)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One network of a family."""
+
+    title: str
+    subfolder: str
+    """In a diffusers folder."""
+    from_file: Callable[[Checkpoint], Blueprint | None]
+    """None if the file holds something else."""
+    from_folder: Callable[[Checkpoint, dict[str, Any]], Blueprint]
+    lora_namings: Sequence[Naming] = ()
+    """The names that LoRA files use for its layers. The first is the host's, which we write."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Networks that are ready on a device, by role."""
+
+    nets: Mapping[str, Any]
+    device: torch.device
+    dtype: torch.dtype
+    tokenizers: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Denoiser(ABC):
+    """One call of the flow model. Latents are [batch, channels, frames, height, width] in model space."""
+
+    def __init__(self, loaded: Loaded, report: Report, *, checkpointing: bool = False, reference: bool = False) -> None:
+        """`reference` turns the exact accelerators off."""
+        self.loaded = loaded
+        self.report = report
+        self.checkpointing = checkpointing
+        self.reference = reference
+
+    @abstractmethod
+    def prepare(self, conditions: Sequence[Tensors]) -> Any:
+        """Do what doesn't depend on the step. Takes a condition per batch row, or one for all rows."""
+
+    @abstractmethod
+    def __call__(
+        self,
+        latent: Tensor,
+        sigma: Tensor,
+        prepared: Any,
+        *,
+        next_sigma: Tensor | None = None,
+        around: AroundBlocks = run_blocks,
+    ) -> Tensor:
+        """The velocity, noise minus clean latent, in fp32. `sigma` holds a noise level in 0..1 per row."""
+
+    def _call_block(self, block: nn.Module, *args: Any) -> Any:
+        if self.checkpointing and torch.is_grad_enabled():
+            from torch.utils.checkpoint import checkpoint
+
+            return checkpoint(block, *args, use_reentrant=False, preserve_rng_state=False)
+        return block(*args)
+
+
+class Family(ABC):
+    name: str
+    title: str
+    diffusers_class: str
+    """The class that a diffusers folder names for its transformer."""
+    parts: Mapping[str, Part]
+    """By role. Every family has a "dit" and a "vae"."""
+    denoiser_roles: tuple[str, ...]
+    text_roles: tuple[str, ...]
+    start_roles: tuple[str, ...] = ()
+    """What encodes a start image. Empty if the family takes none."""
+    tokenizers: Mapping[str, str]
+    """A diffusers folder's name for each tokenizer, and the host's."""
+    denoiser: type[Denoiser]
+    video: bool
+    lora_layers: str
+    """A regular expression for the DiT's layers that training adapts."""
+    lora_metadata: Mapping[str, str]
+
+    @abstractmethod
+    def defaults(self, dit: Blueprint, folder: Path | None) -> Defaults: ...
+
+    @abstractmethod
+    def encode_text(self, loaded: Loaded, text: str, *, weighted: bool = False) -> Tensors:
+        """One text's tensors, unpadded and without a batch axis. Literal unless `weighted` asks for prompt syntax."""
+
+    @abstractmethod
+    def encode_pixels(self, loaded: Loaded, pixels: Tensor, options: VaeOptions) -> Tensor:
+        """[1, 3, frames, height, width] in -1..1 to a raw latent, as a LATENT socket carries it."""
+
+    @abstractmethod
+    def decode_pixels(self, loaded: Loaded, raw: Tensor, options: VaeOptions) -> Tensor:
+        """The inverse of `encode_pixels`, not clamped."""
+
+    @abstractmethod
+    def latent_statistics(self, vae: Blueprint) -> tuple[Tensor, Tensor]:
+        """Mean and deviation per channel: a model-space latent is (raw - mean) / deviation."""
+
+    @abstractmethod
+    def latent_shape(self, vae: Blueprint, frames: int, height: int, width: int) -> tuple[int, int, int, int]: ...
+
+    @abstractmethod
+    def check_fit(self, blueprints: Mapping[str, Blueprint]) -> None:
+        """Raise if parts that are each complete don't belong together."""
+
+    def encode_start(self, loaded: Loaded, frame: Tensor, latent: Tensor) -> Tensors:
+        """What a start image adds to a condition, from its pixels [1, 3, H, W] and its model-space latent."""
+        raise NotImplementedError(f"{self.title} takes no start image")

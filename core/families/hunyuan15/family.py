@@ -1,0 +1,117 @@
+"""HunyuanVideo 1.5 behind the family interface."""
+
+import re
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...weights.blueprint import Blueprint
+from ...weights.checkpoint import read_config
+from ..base import Family, Loaded, Tensors
+from ..options import Defaults, VaeOptions
+from ..shared import check_widths, embeddable
+from . import prompt, vision
+from .denoiser import Hunyuan15Denoiser
+from .parts import PARTS
+from .vae_layers import patched_convolutions
+
+_TOKENIZERS = {"tokenizer": "qwen25_tokenizer"}
+_METADATA = {
+    "ss_base_model_version": "hunyuan_video_1_5",
+    "ss_network_module": "networks.lora_hv_1_5",
+    "modelspec.architecture": "hunyuan-video-1.5/lora",
+}
+
+
+class Hunyuan15(Family):
+    name = "hunyuan15"
+    title = "HunyuanVideo 1.5"
+    diffusers_class = "HunyuanVideo15Transformer3DModel"
+    parts = PARTS
+    denoiser_roles = ("dit",)
+    text_roles = ("text_encoder", "glyph_encoder")
+    start_roles = ("vae", "vision_encoder")
+    tokenizers = _TOKENIZERS
+    denoiser = Hunyuan15Denoiser
+    video = True
+    lora_layers = (
+        r"transformer_blocks\.\d+\.(attn\.(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out)"
+        r"|ff(_context)?\.net\.(0\.proj|2)|norm1(_context)?\.linear)"
+    )
+    lora_metadata = _METADATA
+
+    def defaults(self, dit: Blueprint, folder: Path | None) -> Defaults:
+        """No tensor tells a file's resolution or whether it is CFG-distilled, so its name or its folder has to."""
+        name = (folder or dit.checkpoint.path).resolve().name.lower()
+        meanflow = bool(dit.config.get("use_meanflow"))
+        large = "720p" in name
+        cfg = 1.0 if meanflow or "distill" in name else 6.0
+        shift = (7.0 if re.search("i2v", name) else 9.0) if large else 5.0
+        return Defaults(
+            resolution=640,
+            width=1280 if large else 848,
+            height=720 if large else 480,
+            frames=121,
+            clip_frames=33,
+            steps=12 if meanflow else 50,
+            cfg=_configured(folder, "guider/guider_config.json", "guidance_scale", cfg),
+            shift=_configured(folder, "scheduler/scheduler_config.json", "shift", shift),
+            rank=32,
+            alpha=1.0,
+            learning_rate=1e-4,
+            timestep_shift=2.0,
+            vae_tile=256,
+        )
+
+    @torch.no_grad()
+    def encode_text(self, loaded: Loaded, text: str, *, weighted: bool = False) -> Tensors:
+        """This model has no prompt weights: brackets are always literal."""
+        qwen, byt5 = loaded.nets["text_encoder"], loaded.nets["glyph_encoder"]
+        ids, template = prompt.token_ids(loaded.tokenizers["tokenizer"], text)
+        states = qwen(embeddable(ids, qwen.embed_tokens)[None], use_cache=False).last_hidden_state
+        tensors = {"states": states[0, template:].cpu(), "ids": torch.tensor(ids[template:], dtype=torch.int32)}
+        if glyphs := prompt.glyph_ids(text):
+            tensors["glyph_states"] = byt5(embeddable(glyphs, byt5.encoder.embed_tokens)[None]).last_hidden_state[0].cpu()
+        return tensors
+
+    def encode_pixels(self, loaded: Loaded, pixels: Tensor, options: VaeOptions) -> Tensor:
+        vae = loaded.nets["vae"]
+        with patched_convolutions(vae) if options.patch_convolutions else nullcontext():
+            return vae.encoder(pixels).chunk(2, dim=1)[0]
+
+    def decode_pixels(self, loaded: Loaded, raw: Tensor, options: VaeOptions) -> Tensor:
+        vae = loaded.nets["vae"]
+        with patched_convolutions(vae) if options.patch_convolutions else nullcontext():
+            return vae.decoder(raw)
+
+    @torch.no_grad()
+    def encode_start(self, loaded: Loaded, frame: Tensor, latent: Tensor) -> Tensors:
+        siglip = loaded.nets["vision_encoder"]
+        pixels = vision.preprocess(frame, siglip.config.image_size).to(loaded.device, loaded.dtype)
+        return {"start_latent": latent[0], "vision_states": siglip(pixels).last_hidden_state[0].cpu()}
+
+    def latent_statistics(self, vae: Blueprint) -> tuple[Tensor, Tensor]:
+        config: Any = vae.skeleton.config
+        return torch.zeros(1), torch.tensor([1 / config.scaling_factor])
+
+    def latent_shape(self, vae: Blueprint, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
+        config: Any = vae.skeleton.config
+        return config.latent_channels, (frames - 1) // 4 + 1, height // 16, width // 16
+
+    def check_fit(self, blueprints: Mapping[str, Blueprint]) -> None:
+        links = [
+            ("text_encoder", "hidden_size", "dit", "text_embed_dim"),
+            ("glyph_encoder", "d_model", "dit", "text_embed_2_dim"),
+            ("vision_encoder", "hidden_size", "dit", "image_embed_dim"),
+            ("vae", "latent_channels", "dit", "out_channels"),
+        ]
+        check_widths(blueprints, links)
+
+
+def _configured(folder: Path | None, file: str, key: str, fallback: float) -> float:
+    value = read_config(folder / file).get(key) if folder and (folder / file).is_file() else None
+    return float(value) if isinstance(value, int | float) else fallback

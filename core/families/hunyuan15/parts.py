@@ -1,0 +1,209 @@
+"""HunyuanVideo 1.5's five networks: how to recognise each and size it from its shapes."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ...errors import KilnError
+from ...weights.blueprint import Blueprint
+from ...weights.checkpoint import Checkpoint
+from ...weights.naming import Naming, Source
+from ..base import Part
+from ..shared import DIT_PREFIXES, VAE_PREFIXES, qwen_config
+from . import names
+from .attention import JointAttention
+from .vae_layers import use_lean_attention
+
+DIT, VAE = "HunyuanVideo 1.5 DiT", "HunyuanVideo 1.5 VAE"
+QWEN, BYT5, SIGLIP = "Qwen2.5-VL text encoder", "ByT5 glyph encoder", "SigLIP vision encoder"
+
+_UNUSED_QWEN_LAYERS = 2
+"""The DiT reads the third hidden state from the end, so the last two layers and the norm are never loaded."""
+_SUPER_RESOLUTION_CHANNELS = 98
+
+
+def _build_dit(config: Mapping[str, Any]) -> nn.Module:
+    from diffusers import HunyuanVideo15Transformer3DModel
+
+    dit = HunyuanVideo15Transformer3DModel.from_config(dict(config))
+    for block in dit.transformer_blocks:
+        block.attn.set_processor(JointAttention())
+    return dit
+
+
+def _build_vae(config: Mapping[str, Any]) -> nn.Module:
+    from diffusers import AutoencoderKLHunyuanVideo15
+
+    vae = AutoencoderKLHunyuanVideo15.from_config(dict(config))
+    use_lean_attention(vae)
+    return vae
+
+
+def _build_qwen(config: Mapping[str, Any]) -> nn.Module:
+    """On text alone, Qwen2.5-VL's three-axis rotary embedding is Qwen2's."""
+    from transformers import Qwen2Config, Qwen2Model
+
+    qwen = Qwen2Model(Qwen2Config(**config))
+    qwen.norm = nn.Identity()
+    return qwen
+
+
+def _build_byt5(config: Mapping[str, Any]) -> nn.Module:
+    from transformers import T5Config, T5EncoderModel
+
+    byt5 = T5EncoderModel(T5Config(**config))
+    del byt5.shared  # The same table as encoder.embed_tokens.
+    return byt5
+
+
+def _build_siglip(config: Mapping[str, Any]) -> nn.Module:
+    from transformers import SiglipVisionConfig, SiglipVisionModel
+
+    # The epsilon is the host's; the published config has 1e-6.
+    return SiglipVisionModel(SiglipVisionConfig(**{**config, "layer_norm_eps": 1e-5, "vision_use_head": False}))
+
+
+def _dit_from_file(file: Checkpoint) -> Blueprint | None:
+    namings: list[Naming] = [names.repackaged, names.tencent, names.host, names.host_with_scales, Source]
+    telltales = ["image_embedder.norm_in.weight", *(f"transformer_blocks.0.attn.{n}.weight" for n in ("to_q", "norm_q"))]
+    for naming in namings:
+        weights = file.find(naming(telltales[0]).key, DIT_PREFIXES)
+        if weights and all(naming(key).key in weights for key in telltales):
+            weights = weights.without(r"(vae|text_encoders)\.")
+            return _dit_blueprint(weights, _dit_config(weights, naming), naming)
+    return None
+
+
+def _dit_config(weights: Checkpoint, naming: Naming) -> dict[str, Any]:
+    def shape(layer: str) -> tuple[int, ...]:
+        return weights.shape(naming(f"{layer}.weight").key)
+
+    def count(blocks: str) -> int:
+        return weights.count(naming(f"{blocks}.0").key.removesuffix(".0"))
+
+    width, channels, *_ = shape("x_embedder.proj")
+    (head_size,) = shape("transformer_blocks.0.attn.norm_q")
+    return {
+        "in_channels": channels,
+        "out_channels": shape("proj_out")[0],
+        "num_attention_heads": width // head_size,
+        "attention_head_dim": head_size,
+        "num_layers": count("transformer_blocks"),
+        "num_refiner_layers": count("context_embedder.token_refiner.refiner_blocks"),
+        "mlp_ratio": shape("transformer_blocks.0.ff.net.0.proj")[0] / width,
+        "text_embed_dim": shape("context_embedder.proj_in")[1],
+        "text_embed_2_dim": shape("context_embedder_2.norm")[0],
+        "image_embed_dim": shape("image_embedder.norm_in")[0],
+        "use_meanflow": naming("time_embed.timestep_embedder_r.linear_1.weight").key in weights,
+    }
+
+
+def _dit_blueprint(weights: Checkpoint, config: dict[str, Any], naming: Naming = Source) -> Blueprint:
+    if config.get("in_channels") == _SUPER_RESOLUTION_CHANNELS:
+        raise KilnError(
+            f"{weights.path} is a HunyuanVideo 1.5 super-resolution model, which Framekiln does not run: "
+            "choose a text-to-video or image-to-video file."
+        )
+    return Blueprint(DIT, weights, _build_dit, config, naming)
+
+
+def _vae_from_file(file: Checkpoint) -> Blueprint | None:
+    weights = file.find("encoder.down.0.downsample.conv.conv.weight", VAE_PREFIXES)
+    if weights is None or "encoder.norm_out.gamma" not in weights:
+        return None
+    stages = weights.count("decoder.up")
+    config = {
+        "latent_channels": weights.shape("decoder.conv_in.conv.weight")[1],
+        "block_out_channels": [weights.shape(f"decoder.up.{i}.block.0.norm1.gamma")[0] for i in range(stages)][::-1],
+        "layers_per_block": weights.count("decoder.up.0.block") - 1,
+    }
+    return Blueprint(VAE, weights.without(r".*\.temb_proj\."), _build_vae, config, names.vae)
+
+
+def _find_qwen(file: Checkpoint) -> Checkpoint | None:
+    prefixes = ("model.", "", "language_model.", "model.language_model.", "text_encoders.qwen25_7b.transformer.model.")
+    return file.find("layers.0.self_attn.q_proj.bias", prefixes)
+
+
+def _qwen_from_file(file: Checkpoint) -> Blueprint | None:
+    weights = _find_qwen(file)
+    return _qwen_blueprint(weights, 128) if weights else None
+
+
+def _qwen_from_folder(file: Checkpoint, config: dict[str, Any]) -> Blueprint:
+    text = config.get("text_config") or config
+    head_size = text.get("hidden_size", 3584) // text.get("num_attention_heads", 28)
+    return _qwen_blueprint(_find_qwen(file) or file, head_size)
+
+
+def _qwen_blueprint(weights: Checkpoint, head_size: int) -> Blueprint:
+    config = qwen_config(weights, head_size)
+    config["num_hidden_layers"] -= _UNUSED_QWEN_LAYERS
+    unused = "|".join(str(config["num_hidden_layers"] + i) for i in range(_UNUSED_QWEN_LAYERS))
+    return Blueprint(QWEN, weights.without(rf"(visual|lm_head|norm|layers\.({unused}))\."), _build_qwen, config)
+
+
+def _byt5_from_file(file: Checkpoint) -> Blueprint | None:
+    attention = "encoder.block.0.layer.0.SelfAttention"
+    weights = file.find(f"{attention}.relative_attention_bias.weight", ("", "text_encoders.byt5_small.transformer."))
+    if weights is None:
+        return None
+    buckets, heads = weights.shape(f"{attention}.relative_attention_bias.weight")
+    inner, width = weights.shape(f"{attention}.q.weight")
+    config = {
+        "vocab_size": weights.shape(_byt5_table(weights))[0],
+        "d_model": width,
+        "d_kv": inner // heads,
+        "d_ff": weights.shape("encoder.block.0.layer.1.DenseReluDense.wi_0.weight")[0],
+        "num_heads": heads,
+        "num_layers": weights.count("encoder.block"),
+        "relative_attention_num_buckets": buckets,
+        "feed_forward_proj": "gated-gelu",
+    }
+    return _byt5_blueprint(weights, config)
+
+
+def _byt5_table(weights: Checkpoint) -> str:
+    return "shared.weight" if "shared.weight" in weights else "encoder.embed_tokens.weight"
+
+
+def _byt5_blueprint(weights: Checkpoint, config: dict[str, Any]) -> Blueprint:
+    table = _byt5_table(weights)
+    weights = weights.without(r"encoder\.embed_tokens\.") if table == "shared.weight" else weights
+    return Blueprint(BYT5, weights, _build_byt5, config, lambda key: Source(table if "embed_tokens" in key else key))
+
+
+def _siglip_from_file(file: Checkpoint) -> Blueprint | None:
+    weights = file.find("embeddings.patch_embedding.bias", ("vision_model.", ""))
+    if weights is None:
+        return None
+    width, _, patch, _ = weights.shape("embeddings.patch_embedding.weight")
+    side = math.isqrt(weights.shape("embeddings.position_embedding.weight")[0]) * patch
+    config = {
+        "hidden_size": width,
+        "intermediate_size": weights.shape("encoder.layers.0.mlp.fc1.weight")[0],
+        "num_hidden_layers": weights.count("encoder.layers"),
+        # No shape gives the heads or the picture's side. The published tower has 16, and takes 384 px for 27 patches.
+        "num_attention_heads": 16,
+        "image_size": 384 if side == 378 else side,
+        "patch_size": patch,
+    }
+    return _siglip_blueprint(weights, config)
+
+
+def _siglip_blueprint(file: Checkpoint, config: dict[str, Any]) -> Blueprint:
+    weights = (file.find("embeddings.patch_embedding.bias", ["vision_model."]) or file).without(r"head\.")
+    return Blueprint(SIGLIP, weights, _build_siglip, config, lambda key: Source(key.removeprefix("vision_model.")))
+
+
+PARTS = {
+    "dit": Part(
+        DIT, "transformer", _dit_from_file, _dit_blueprint, (names.host, names.repackaged, names.tencent, Source)
+    ),
+    "text_encoder": Part(QWEN, "text_encoder", _qwen_from_file, _qwen_from_folder),
+    "glyph_encoder": Part(BYT5, "text_encoder_2", _byt5_from_file, _byt5_blueprint),
+    "vision_encoder": Part(SIGLIP, "image_encoder", _siglip_from_file, _siglip_blueprint),
+    "vae": Part(VAE, "vae", _vae_from_file, lambda weights, config: Blueprint(VAE, weights, _build_vae, config)),
+}

@@ -1,0 +1,113 @@
+"""A model as an immutable recipe: files, LoRAs and settings. Changing one returns a copy."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..accel.settings import StepCacheSettings
+from ..data.types import MediaSpec
+from ..errors import KilnError
+from ..limits import within
+from ..progress import Progress, silent
+from ..weights.blueprint import Blueprint
+from ..weights.lora import Lora, Site, Update, applied, index_sites, read_lora
+from .base import Family, Loaded
+from .component import Component
+from .options import Defaults
+from .precision import pick_dtype
+from .tokenizers import TokenizerFolder
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    family: Family
+    name: str
+    components: Mapping[str, Component]
+    tokenizers: Mapping[str, TokenizerFolder]
+    defaults: Defaults
+    precision: str = "auto"
+    loras: tuple[Lora, ...] = ()
+    step_cache: StepCacheSettings | None = None
+
+    @property
+    def media(self) -> MediaSpec:
+        frames = self.defaults.clip_frames or self.defaults.frames
+        return MediaSpec(self.defaults.resolution, frames, self.family.video, fps=self.defaults.fps)
+
+    def blueprint(self, role: str) -> Blueprint:
+        if role not in self.components:
+            part = self.family.parts[role]
+            raise KilnError(
+                f"This job needs the {part.title}, which {self.name} was loaded without: choose it as {role} "
+                f"in Load Model, or pass --{role.replace('_', '-')}."
+            )
+        return self.components[role].blueprint
+
+    def check(self, roles: Sequence[str]) -> None:
+        """Raise now for anything that would stop these parts from loading."""
+        for role in roles:
+            _ = self.blueprint(role).skeleton
+        if set(roles) & set(self.family.text_roles):
+            for tokenizer in self.tokenizers.values():
+                _ = tokenizer.digest
+        self.family.check_fit({role: component.blueprint for role, component in self.components.items()})
+
+    def with_lora(self, path: Path, strength: float = 1.0) -> "Model":
+        within("LoRA strength", strength, -100, 100)
+        sites: dict[str, list[Site]] = {}
+        for role, component in self.components.items():
+            if namings := self.family.parts[role].lora_namings:
+                sites |= index_sites(role, component.blueprint.skeleton, namings)
+        return replace(self, loras=(*self.loras, read_lora(path, sites, strength, self.family.title)))
+
+    def identity(self, roles: Sequence[str], *, loras: bool = True) -> str:
+        """Changes with whatever changes these parts' output, and not with where their files lie."""
+        facts = [self.family.name, *(self.blueprint(role).digest for role in roles)]
+        if set(roles) & set(self.family.text_roles):
+            facts += [tokenizer.digest for tokenizer in self.tokenizers.values()]
+        for lora in self.loras if loras else ():
+            if any(update.role in roles for update in lora.updates):
+                facts.append(f"{lora.digest} {lora.strength}")
+        return hashlib.sha256("\n".join(facts).encode()).hexdigest()
+
+    @contextmanager
+    def use(
+        self,
+        roles: Sequence[str],
+        device: torch.device,
+        progress: Progress = silent,
+        *,
+        precision: str = "auto",
+        keep: bool = True,
+    ) -> Iterator[Loaded]:
+        """These parts on `device` with their LoRAs. Afterwards they are off it, and as they were."""
+        self.check(roles)
+        dtype = self.dtype(device, precision)
+        with ExitStack() as stack:
+            nets = {}
+            for role in roles:
+                nets[role] = stack.enter_context(self.components[role].on(device, dtype, progress, keep=keep))
+                updates: list[Update] = [u for lora in self.loras for u in lora.updates if u.role == role]
+                stack.enter_context(applied(nets[role], updates, dtype, device))
+            needed = self.tokenizers if set(roles) & set(self.family.text_roles) else {}
+            yield Loaded(nets, device, dtype, {name: folder.tokenizer for name, folder in needed.items()})
+
+    def dtype(self, device: torch.device, precision: str = "auto") -> torch.dtype:
+        return pick_dtype(self.precision if precision == "auto" else precision, device)
+
+    def to_model_space(self, raw: Tensor) -> Tensor:
+        mean, deviation = self._statistics(raw)
+        return (raw.float() - mean) / deviation
+
+    def to_raw(self, latent: Tensor) -> Tensor:
+        mean, deviation = self._statistics(latent)
+        return latent.float() * deviation + mean
+
+    def _statistics(self, like: Tensor) -> list[Tensor]:
+        values = self.family.latent_statistics(self.blueprint("vae"))
+        return [value.to(like.device).view(-1, 1, 1, 1) for value in values]

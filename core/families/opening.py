@@ -1,0 +1,115 @@
+"""From what the user names to a Model. Reads headers and configs, never weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+
+from ..errors import KilnError
+from ..limits import one_of
+from ..weights.blueprint import Blueprint
+from ..weights.checkpoint import Checkpoint, read_config
+from .base import Family
+from .component import Component
+from .model import Model
+from .options import PRECISIONS, TINY_MODELS, Defaults
+from .registry import FAMILIES
+from .tokenizers import TokenizerFolder
+
+ASSETS = Path(__file__).resolve().parents[2] / "assets"
+
+
+def open_model(
+    name: str | Path,
+    files: Mapping[str, Path] | None = None,
+    *,
+    tokenizers: Sequence[Path] = (),
+    precision: str = "auto",
+) -> Model:
+    """`name` is a tiny model's name, a diffusers folder or a DiT file. `files` adds or replaces parts, by role."""
+    one_of("precision", precision, PRECISIONS)
+    path = ASSETS / name if name in TINY_MODELS else Path(name)
+    if not path.exists():
+        raise KilnError(
+            f"The model {path.absolute()} does not exist: give a DiT file, a diffusers folder or one of "
+            f"{', '.join(TINY_MODELS)}."
+        )
+    folder = path if path.is_dir() else None
+    family, blueprints = _from_folder(path) if folder else _from_file(path)
+    for role, file in (files or {}).items():
+        if role not in family.parts:
+            raise KilnError(f"{family.title} has no {role.replace('_', ' ')}, but {file} was given as one: leave it out.")
+        checkpoint, part = Checkpoint.open(file), family.parts[role]
+        blueprint = part.from_file(checkpoint)
+        if blueprint is None:
+            raise KilnError(f"{file} holds {_describe(checkpoint)}, but {family.title} needs the {part.title} here.")
+        blueprints[role] = blueprint
+    parents = (*([folder] if folder else []), *(p for root in tokenizers for p in (root, root / "comfy/text_encoders")))
+    return Model(
+        family,
+        path.resolve().name if folder else path.stem,
+        {role: Component(blueprint) for role, blueprint in blueprints.items()},
+        {own: TokenizerFolder((own, hosts), parents) for own, hosts in family.tokenizers.items()},
+        _overridden(family.defaults(blueprints["dit"], folder), folder),
+        precision,
+    )
+
+
+def _from_file(path: Path) -> tuple[Family, dict[str, Blueprint]]:
+    """An all-in-one checkpoint also yields its encoders."""
+    checkpoint = Checkpoint.open(path)
+    for family in FAMILIES:
+        if family.parts["dit"].from_file(checkpoint):
+            found = {role: plan for role, part in family.parts.items() if (plan := part.from_file(checkpoint))}
+            for role in family.denoiser_roles:
+                if role not in found:
+                    raise KilnError(
+                        f"{path} holds a DiT without the {family.parts[role].title}: use a complete {family.title} file."
+                    )
+            return family, found
+    raise KilnError(f"{path} holds {_describe(checkpoint)}, but the diffusion model of {_titles()} is needed here.")
+
+
+def _from_folder(folder: Path) -> tuple[Family, dict[str, Blueprint]]:
+    if not (folder / "transformer").is_dir():
+        raise KilnError(f"{folder} has no transformer folder: choose the top folder of a diffusers model.")
+    kind = read_config(folder / "transformer/config.json").get("_class_name")
+    for family in FAMILIES:
+        if kind == family.diffusers_class:
+            found = {}
+            for role, part in family.parts.items():
+                if (home := folder / part.subfolder).is_dir():
+                    found[role] = part.from_folder(Checkpoint.open(home), read_config(home / "config.json"))
+                elif role not in family.start_roles or role == "vae":
+                    raise KilnError(f"{folder} lacks {part.subfolder}, the {part.title}: download the whole folder.")
+            return family, found
+    raise KilnError(f"{folder} holds a {kind}, but a diffusers folder of {_titles()} is needed here.")
+
+
+def _overridden(defaults: Defaults, folder: Path | None) -> Defaults:
+    if folder is None or not (file := folder / "framekiln.json").is_file():
+        return defaults
+    values, known = read_config(file).get("defaults", {}), [field.name for field in fields(Defaults)]
+    if not isinstance(values, dict) or not all(k in known and isinstance(v, int | float) for k, v in values.items()):
+        raise KilnError(f'"defaults" in {file} may hold only numbers for {", ".join(known)}: correct it.')
+    return replace(defaults, **values)
+
+
+def _describe(checkpoint: Checkpoint) -> str:
+    if any("lora_" in key for key in checkpoint.tensors):
+        return "a LoRA"
+    first = next(iter(checkpoint.tensors), None)
+    unknown = f"an unknown model ({len(checkpoint.tensors)} tensors, such as {first})" if first else "no tensors"
+    return next(_recognised(checkpoint), unknown)
+
+
+def _recognised(checkpoint: Checkpoint) -> Iterator[str]:
+    for part in (part for family in FAMILIES for part in family.parts.values()):
+        try:
+            if part.from_file(checkpoint):
+                yield f"the {part.title}"
+        except KilnError:
+            yield f"an unusable {part.title}"
+
+
+def _titles() -> str:
+    return " or ".join(family.title for family in FAMILIES)

@@ -1,0 +1,7 @@
+"""Every family. A new one is a folder and an entry here."""
+
+from .anima.family import Anima
+from .base import Family
+from .hunyuan15.family import Hunyuan15
+
+FAMILIES: tuple[Family, ...] = (Anima(), Hunyuan15())

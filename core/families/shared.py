@@ -1,0 +1,65 @@
+"""Pieces that several families use."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..errors import KilnError
+from ..weights.blueprint import Blueprint
+from ..weights.checkpoint import Checkpoint
+
+DIT_PREFIXES = ("", "net.", "model.diffusion_model.", "model.model.", "model.", "diffusion_model.")
+VAE_PREFIXES = ("", "vae.", "first_stage_model.")
+
+
+def padded(rows: Sequence[Tensor], device: torch.device, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    """Rows of unequal length as one batch, and a mask of what is not padding."""
+    batch = pad_sequence([row.to(device, dtype) for row in rows], batch_first=True)
+    mask = torch.arange(batch.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+    return batch, mask.to(device)
+
+
+def qwen_config(weights: Checkpoint, head_size: int) -> dict[str, Any]:
+    """What the shapes of a Qwen language model say. The constants are the same in every Qwen that we load."""
+    vocabulary, width = weights.shape("embed_tokens.weight")
+    return {
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": weights.shape("layers.0.mlp.up_proj.weight")[0],
+        "num_hidden_layers": weights.count("layers"),
+        "num_attention_heads": weights.shape("layers.0.self_attn.q_proj.weight")[0] // head_size,
+        "num_key_value_heads": weights.shape("layers.0.self_attn.k_proj.weight")[0] // head_size,
+        "rms_norm_eps": 1e-6,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    }
+
+
+def embeddable(ids: Sequence[int], table: torch.nn.Embedding) -> Tensor:
+    """Token ids beside their embedding table. On a GPU an id past its end would take the whole process down."""
+    if max(ids) >= table.num_embeddings:
+        raise KilnError(
+            f"The tokenizer gave id {max(ids)} to a model that knows {table.num_embeddings}: "
+            "use the tokenizers that belong to this text encoder."
+        )
+    return torch.tensor(ids, device=table.weight.device)
+
+
+def check_widths(blueprints: Mapping[str, Blueprint], links: Sequence[tuple[str, str, str, str]]) -> None:
+    """Each link is (role, its output's config key, role, its input's config key)."""
+    for giver, gives, taker, takes in links:
+        if giver in blueprints and taker in blueprints:
+            source, target = blueprints[giver], blueprints[taker]
+            found, needed = (_setting(*pair) for pair in ((source, gives), (target, takes)))
+            if found != needed:
+                raise KilnError(
+                    f"{source.checkpoint.path} is a {source.title} of width {found}, but {target.checkpoint.path} "
+                    f"needs width {needed}: choose the file that belongs to this model."
+                )
+
+
+def _setting(blueprint: Blueprint, key: str) -> int:
+    net: Any = blueprint.skeleton
+    return getattr(net.config, key)

@@ -1,0 +1,23 @@
+"""What a run did and did not use. No fallback is silent."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Report:
+    engaged: dict[str, str] = field(default_factory=dict)
+    """Feature to how it ran."""
+    not_engaged: dict[str, str] = field(default_factory=dict)
+    """Feature to why not."""
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+    def lines(self) -> list[str]:
+        return [
+            *(f"{name}: {how}" for name, how in self.engaged.items()),
+            *(f"{name}: not used, {why}" for name, why in self.not_engaged.items()),
+            *self.notes,
+        ]

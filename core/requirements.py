@@ -1,0 +1,34 @@
+"""Saying what to install, before a missing or old package fails somewhere deep."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from .errors import KilnError
+
+REQUIREMENTS = Path(__file__).resolve().parents[1] / "requirements.txt"
+MEDIA = ("numpy", "pillow", "av")
+MODELS = ("safetensors", "accelerate", "transformers", "diffusers")
+TRAINING = (*MEDIA, *MODELS, "peft", "filelock")
+
+_MODULES = {"pillow": "PIL"}
+
+
+def require(*packages: str) -> None:
+    from packaging.version import Version
+
+    minimum = dict(line.split(">=") for line in REQUIREMENTS.read_text(encoding="utf-8").split())
+    problems = {}
+    for package in packages:
+        module = _MODULES.get(package, package)
+        try:
+            found = importlib.import_module(module).__version__
+        except ImportError as error:
+            problems[package] = "is not installed" if error.name == module else f"fails to import ({error})"
+        else:
+            if Version(Version(found).base_version) < Version(minimum[package]):
+                problems[package] = f"{found} is too old"
+    if problems:
+        causes = " and ".join(f"{package} {problem}" for package, problem in problems.items())
+        wanted = " ".join(f'"{package}>={minimum[package]}"' for package in problems)
+        raise KilnError(f'{causes}: run "{sys.executable}" -m pip install {wanted} and start again.')
