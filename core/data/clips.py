@@ -11,6 +11,7 @@ from typing import NamedTuple
 import av
 from av.container import InputContainer
 from av.sidedata.sidedata import Type as SideDataType
+from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 
 from .frames import MICROSECONDS
@@ -27,6 +28,12 @@ _OPEN_OPTIONS = {
 _HDR_TRANSFERS = (16, 18)
 _UNSPECIFIED_MATRIX = 2
 _DECODER_THREADS = 2
+# FFmpeg's fast conversion is a level or two dark and repeats chroma samples. Older PyAV offers no other.
+_CONVERSION = (
+    Interpolation.BILINEAR | Interpolation["ACCURATE_RND"] | Interpolation["FULL_CHR_H_INT"]
+    if "ACCURATE_RND" in Interpolation.__members__
+    else Interpolation.BILINEAR
+)
 
 
 class Survey(NamedTuple):
@@ -44,7 +51,8 @@ def survey(path: str, checkpoint: Callable[[], None]) -> Survey:
         frames = _decode(container, stream)
         first = last = _first(frames)
         turns = _turns(first)
-        stamps, keys = [], []
+        stamps: list[int | None] = []
+        keys = []
         for last in chain([first], frames):
             checkpoint()
             if last.key_frame:
@@ -82,10 +90,10 @@ def read_frames(path: Path, wanted: list[int], keyframe: tuple[int, int] | None)
         first = _first(frames)
         turns = _turns(first)
         numbered = _from_keyframe(path, *keyframe) if keyframe else enumerate(chain([first], frames))
-        remaining = set(wanted)
+        remaining, converter = set(wanted), VideoReformatter()
         for index, frame in numbered:
             if index in remaining:
-                yield _to_image(frame, turns)
+                yield _to_image(frame, turns, converter)
             if index >= wanted[-1]:
                 return
         raise Unusable("damaged or cut off: the clip ends early")
@@ -168,16 +176,18 @@ def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
     return [turn for turn, applies in needed.items() if applies]
 
 
-def _to_image(frame: av.VideoFrame, turns: list[Image.Transpose]) -> Image.Image:
+def _to_image(frame: av.VideoFrame, turns: list[Image.Transpose], converter: VideoReformatter) -> Image.Image:
     # Players read untagged high-definition video as BT.709, where FFmpeg assumes BT.601.
     untagged_hd = frame.colorspace == _UNSPECIFIED_MATRIX and (frame.width >= 1280 or frame.height > 576)
     has_alpha = any(component.is_alpha for component in frame.format.components)
-    pixels = frame.to_ndarray(
+    converted = converter.reformat(
+        frame,
+        interpolation=_CONVERSION,
         format="rgba" if has_alpha else "rgb24",
         src_colorspace="ITU709" if untagged_hd else None,
         src_color_range=frame.color_range,
     )
-    image = Image.fromarray(pixels)
+    image = Image.fromarray(converted.to_ndarray())
     for turn in turns:
         image = image.transpose(turn)
     return image

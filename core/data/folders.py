@@ -36,8 +36,8 @@ def walk(source: Path, scanner: Scanner, notes: Notes) -> list[Subset]:
         visited.add(real)
         try:
             listing = scanner.listing(real)
-        except KilnError:
-            if not depth:
+        except KilnError as error:
+            if not (depth and isinstance(error.__cause__, OSError)):
                 raise
             notes.skip(folder, "unreadable: the folder cannot be listed")
             return

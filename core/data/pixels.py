@@ -59,7 +59,9 @@ def pixel_key(item: Item) -> str:
 
 def mask_key(item: Item) -> str | None:
     """Equal keys mean equal `load_mask`."""
-    return item.mask and _key("mask", item.mask.digest, item.mask.alpha, item.bucket, _resized(item))
+    if item.mask is None:
+        return None
+    return _key("mask", item.mask.digest, item.mask.alpha, item.bucket, _resized(item))
 
 
 def open_picture(path: Path) -> Image.Image:

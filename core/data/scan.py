@@ -110,7 +110,8 @@ class Scanner:
             file = File(path, "", problem=f"unreadable: {error.strerror}")
         else:
             problem = "" if stat.S_ISREG(status.st_mode) else "unreadable: not an ordinary file"
-            file = File(path, stamp_of(status), max(status.st_ctime_ns, status.st_mtime_ns), problem)
+            changed = status.st_mtime_ns if os.name == "nt" else status.st_ctime_ns
+            file = File(path, stamp_of(status), changed, problem)
         self.seen[path] = file.stamp
         return file
 

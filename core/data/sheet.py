@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from PIL import Image, ImageDraw, ImageFont
 
 from ..progress import Progress, silent
-from .notes import counted
+from .notes import counted, printable
 from .pixels import load_mask
 from .report import first_frame, shape_label
 from .threads import for_each
@@ -32,7 +32,10 @@ def contact_sheet(dataset: Dataset, limit: int = 48, progress: Progress = silent
     width, height = _CELL + _GAP, _CELL + 3 * _LINE + 2 * _GAP
     sheet = Image.new("RGB", (columns * width + _GAP, math.ceil(len(items) / columns) * height + _HEADER), _BACKGROUND)
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
-    draw.text((_GAP, _GAP - 2), f"{len(items)} of {counted(len(dataset.items), 'item')}, as trained on", _BRIGHT, font)
+    title = f"{len(items)} of {counted(len(dataset.items), 'item')}, as trained on"
+    if not all((item.path.name + item.caption).isascii() for item in items):
+        title += " (boxes are letters that this font lacks)"
+    draw.text((_GAP, _GAP - 2), title, _BRIGHT, font)
 
     thumbnails: dict[int, Image.Image] = {}
 
@@ -80,8 +83,8 @@ def _details(item: Item) -> str:
 
 
 def _fitted(text: str, font: Font) -> str:
-    """One line within a cell. Pillow's built-in font has little beyond ASCII."""
-    line = " ".join(text[:200].split()).encode("ascii", "replace").decode()[:64]
+    """One line within a cell."""
+    line = printable(" ".join(text[:200].split()))[:64]
     if font.getlength(line) <= _CELL:
         return line
     while font.getlength(f"{line}...") > _CELL:
