@@ -23,6 +23,14 @@ class WindowRule:
         """The fewest frames that give a window."""
         return 1 if self.extraction == "full" else self.trim(min(self.lengths))
 
+    @property
+    def longest(self) -> int:
+        return self.trim(self.max_frames if self.extraction == "full" else max(self.lengths))
+
+    @property
+    def head_only(self) -> bool:
+        return self.extraction == "head" or (self.extraction == "uniform" and self.sample == 1)
+
     def trim(self, length: int) -> int:
         return (length - 1) // self.step * self.step + 1
 
@@ -60,11 +68,13 @@ def resample(times: Sequence[int], fps: int) -> tuple[int, ...]:
     return tuple(timeline)
 
 
-def drop_frames(found: int, source_fps: float, fps: float) -> tuple[int, ...]:
+def drop_frames(found: int, source_fps: float, fps: float, stop: int | None = None) -> tuple[int, ...]:
     """The frames that musubi-tuner keeps. Its counter's rounding errors decide some, so there is no closed form."""
     kept = []
     counter, last = 0.0, -1
     for index in range(found):
+        if stop is not None and counter >= stop:
+            break
         if int(counter) > last:
             kept.append(index)
             last = int(counter)

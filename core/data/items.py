@@ -159,29 +159,38 @@ class ItemMaker:
             remarks.append("Caption of several lines, used whole where sd-scripts reads only the first")
         return text, remarks
 
-    def _windows(self, item: Item, probe: Probe, rule: WindowRule) -> list[Item]:
+    def _timeline(self, item: Item, probe: Probe) -> tuple[int, ...]:
         found, seconds = len(probe.times) - 1, probe.times[-1] / MICROSECONDS
-        source_fps = self._rules.settings["source_fps"]
-        if source_fps:
-            timeline = drop_frames(found, source_fps, self._fps)
+        if source_fps := self._rules.settings["source_fps"]:
             if not item.frame_files and abs(seconds * source_fps - found) > max(1, 0.05 * found):
                 self._notes.name(f"Frame rate is not source_fps = {source_fps:g}, so the speed changes", item.path)
-        elif seconds * self._fps > MAX_CLIP_FRAMES:
+            elif source_fps < 0.95 * self._fps:
+                self._notes.name(f"source_fps is under {self._fps}, so the clip plays faster", item.path)
+            return drop_frames(found, source_fps, self._fps)
+        if seconds * self._fps > MAX_CLIP_FRAMES:
             raise too_long()
-        else:
-            timeline = resample(probe.times, self._fps)
+        return resample(probe.times, self._fps)
 
-        windows = rule.windows(len(timeline))
+    def _windows(self, item: Item, probe: Probe, rule: WindowRule) -> list[Item]:
+        found, source_fps = len(probe.times) - 1, self._rules.settings["source_fps"]
+        timeline = self._timeline(item, probe)
+        available, advice = len(timeline), ""
+        if source_fps and rule.head_only:
+            # musubi-tuner stops reading once its counter reaches the longest window, which a slow clip cannot fill.
+            available = len(drop_frames(found, source_fps, self._fps, stop=rule.longest))
+            if available < min(len(timeline), rule.longest):
+                advice = f", as only {available} frames are read with source_fps = {source_fps:g}; remove that key"
+
+        windows = rule.windows(available)
         longest = windows[-1][1] if windows else 0
         if longest * math.prod(item.bucket) > MAX_WINDOW_PIXELS:
             raise Unusable(f"too large: {longest} frames of {item.bucket[0]}x{item.bucket[1]} in one window")
         self.clips.append(Clip(item.path, found, len(timeline), frames_covered(windows), rule.needed))
         if not windows:
-            raise Unusable(
-                f"too short: {counted(found, 'frame')} found, {len(timeline)} at {self._fps} fps, {rule.needed} needed"
-            )
-        if rule.extraction != "full" and longest < rule.trim(max(rule.lengths)):
-            self._notes.name(f"Too short for the windows of {rule.trim(max(rule.lengths))} frames", item.path)
+            counts = f"{counted(found, 'frame')} found, {len(timeline)} at {self._fps} fps, {rule.needed} needed"
+            raise Unusable(f"too short: {counts}{advice}")
+        if rule.extraction != "full" and longest < rule.longest:
+            self._notes.name(f"Too short for the windows of {rule.longest} frames{advice}", item.path)
 
         keyframes = [None, *((number, stamp) for number, stamp in probe.keyframes)]
         numbers = [number for number, _ in probe.keyframes]

@@ -94,13 +94,13 @@ class Picture:
             return plain
         try:
             profile = ImageCms.ImageCmsProfile(io.BytesIO(embedded))
-            if (profile.profile.profile_description or "").startswith("sRGB"):
-                return plain
             mode = {"GRAY": "L", "CMYK": "CMYK"}.get(profile.profile.xcolor_space.strip(), "RGB")
             if mode != "RGB" and image.mode not in (mode, f"{mode}A"):
                 raise ValueError("the profile is for another colour space")
-            source = (plain if mode == "RGB" else image).convert(mode)
-            managed = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB").apply(source)
+            transform = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB")
+            if mode == "RGB" and _changes_nothing(transform):
+                return plain
+            managed = transform.apply((plain if mode == "RGB" else image).convert(mode))
         except (ImageCms.PyCMSError, ImportError, OSError, TypeError, ValueError):
             self.remarks.add("Unusable colour profile, read as sRGB")
             return plain
@@ -150,6 +150,12 @@ def _decoding() -> Iterator[None]:
         raise OSError("out of memory") from error
     except Exception as error:  # Pillow's decoders raise a dozen unrelated types on damaged data.
         raise Unusable(f"damaged or cut off: {error}") from error
+
+
+def _changes_nothing(transform: ImageCms.ImageCmsTransform) -> bool:
+    """True for the many profiles that are sRGB, whatever their names say. Applying one is slow and adds rounding."""
+    colours = np.indices((6, 6, 6), np.uint8).reshape(3, 1, -1).transpose(1, 2, 0) * 51
+    return bool(np.abs(np.asarray(transform.apply(Image.fromarray(colours)), int) - colours).max() <= 1)
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
