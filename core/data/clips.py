@@ -27,6 +27,7 @@ _OPEN_OPTIONS = {
 }
 _HDR_TRANSFERS = (16, 18)
 _UNSPECIFIED_MATRIX = 2
+_MATRICES = {1: "ITU709", 4: "FCC", 5: "ITU601", 6: "ITU601", 7: "SMPTE240M"}
 _DECODER_THREADS = 2
 # FFmpeg's fast conversion is a level or two dark and repeats chroma samples. Older PyAV offers no other.
 _CONVERSION = (
@@ -89,7 +90,9 @@ def read_frames(path: Path, wanted: list[int], keyframe: tuple[int, int] | None)
         frames = _decode(container, stream)
         first = _first(frames)
         turns = _turns(first)
-        numbered = _from_keyframe(path, *keyframe) if keyframe else enumerate(chain([first], frames))
+        numbered: Iterator[tuple[int, av.VideoFrame]] = enumerate(chain([first], frames))
+        if keyframe and keyframe[0] <= wanted[0]:
+            numbered = _from_keyframe(path, *keyframe)
         remaining, converter = set(wanted), VideoReformatter()
         for index, frame in numbered:
             if index in remaining:
@@ -176,15 +179,22 @@ def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
     return [turn for turn, applies in needed.items() if applies]
 
 
+def _matrix(frame: av.VideoFrame) -> str | None:
+    """None leaves it to the frame's tag. Players read untagged HD video as BT.709, where FFmpeg assumes BT.601."""
+    if frame.colorspace == _UNSPECIFIED_MATRIX:
+        return "ITU709" if frame.width >= 1280 or frame.height > 576 else "ITU601"
+    return _MATRICES.get(frame.colorspace)
+
+
 def _to_image(frame: av.VideoFrame, turns: list[Image.Transpose], converter: VideoReformatter) -> Image.Image:
-    # Players read untagged high-definition video as BT.709, where FFmpeg assumes BT.601.
-    untagged_hd = frame.colorspace == _UNSPECIFIED_MATRIX and (frame.width >= 1280 or frame.height > 576)
     has_alpha = any(component.is_alpha for component in frame.format.components)
     converted = converter.reformat(
         frame,
         interpolation=_CONVERSION,
         format="rgba" if has_alpha else "rgb24",
-        src_colorspace="ITU709" if untagged_hd else None,
+        # PyAV 16 applies a colour matrix only if the two sides differ. For RGB output the second has no effect.
+        src_colorspace=_matrix(frame),
+        dst_colorspace="DEFAULT",
         src_color_range=frame.color_range,
     )
     image = Image.fromarray(converted.to_ndarray())

@@ -53,7 +53,9 @@ def parse_json(text: str, path: Path, notes: Notes, first_line: int = 1) -> Any:
         return json.loads(text, object_pairs_hook=table)
     except json.JSONDecodeError as error:
         where = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        remedy = _remedy(text[max(0, error.pos - 2) : error.pos + 2])
+        trailing_comma = text[: error.pos].rstrip().endswith(",") and text[error.pos : error.pos + 1] in ("}", "]")
+        nearby = text[max(0, error.pos - 1) : error.pos + 3]
+        remedy = "remove the comma before it" if trailing_comma else _remedy(nearby)
         raise KilnError(f"{path} is not valid JSON at {where} ({error.msg}): {remedy}.") from error
     except (ValueError, RecursionError) as error:
         raise KilnError(f"{path} is not valid JSON ({_cause(error)}): correct it.") from error
@@ -64,6 +66,10 @@ def _cause(error: Exception) -> str:
 
 
 def _remedy(nearby: str) -> str:
+    if "```" in nearby:
+        return "remove the ``` lines around it"
+    if nearby.lstrip().startswith(("//", "/*", "#")):
+        return "remove the comment"
     if "\\" in nearby:
         return "write / in paths, or double each backslash"
     if re.search("[“”‘’]", nearby):

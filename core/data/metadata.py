@@ -77,7 +77,7 @@ def _row(fields: Any, where: str) -> Row:
 
 
 def _tidy(text: str) -> str:
-    return printable(text).replace("\r\n", "\n").replace("\r", "\n").strip()
+    return printable(text).replace("\0", "").replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
 def caption_of(row: Row, separator: str, wildcards: bool) -> str | None:

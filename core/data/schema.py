@@ -26,7 +26,7 @@ class Key(NamedTuple):
 def whole(least: int, most: int) -> Parser:
     def parse(value: Any) -> int:
         if type(value) not in (int, float) or not least <= value <= most or value != int(value):
-            raise ValueError(f"a whole number from {least:,} to {most:,}")
+            raise ValueError(f"a whole number from {least:,} to {most:,}{_unquote(value)}")
         return int(value)
 
     return parse
@@ -35,10 +35,14 @@ def whole(least: int, most: int) -> Parser:
 def _number(least: float, most: float) -> Parser:
     def parse(value: Any) -> float:
         if type(value) not in (int, float) or not least <= value <= most:
-            raise ValueError(f"a number from {least:g} to {most:g}")
+            raise ValueError(f"a number from {least:g} to {most:g}{_unquote(value)}")
         return float(value)
 
     return parse
+
+
+def _unquote(value: Any) -> str:
+    return ", without quotes" if isinstance(value, str) else ""
 
 
 def _one_of(names: tuple[str, ...]) -> Parser:

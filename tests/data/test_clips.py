@@ -90,6 +90,34 @@ def test_the_display_matrix_is_applied(studio, matrix, shown):
     assert np.array_equal(load_pixels(studio.load(video=True).items[0])[0], shown(frames[0]))
 
 
+@pytest.mark.parametrize("full_range", [False, True])
+@pytest.mark.parametrize(
+    ("tag", "width", "red", "blue"),
+    [
+        (1, 32, 0.2126, 0.0722),
+        (6, 1280, 0.299, 0.114),
+        (9, 32, 0.2627, 0.0593),
+        (2, 32, 0.299, 0.114),
+        (2, 1280, 0.2126, 0.0722),
+    ],
+)
+def test_colour_matrix_and_range_are_honoured(studio, tag, width, red, blue, full_range):
+    colour = np.array([200, 40, 90])
+    luma = colour @ [red, 1 - red - blue, blue]
+    yuv = np.array([luma, (colour[2] - luma) / (2 - 2 * blue), (colour[0] - luma) / (2 - 2 * red)])
+    yuv = yuv + np.array([0, 128, 128]) if full_range else yuv * [219, 224, 224] / 255 + [16, 128, 128]
+    frame = av.VideoFrame(width, 32, "yuv420p")
+    for plane, value in zip(frame.planes, yuv, strict=True):
+        plane.update(bytes([round(value)]) * plane.buffer_size)
+    with av.open(str(studio.path("a.mp4")), "w") as container:
+        stream = container.add_stream("libx264", 24, {"qp": "0"}, width=width, height=32)
+        frame.colorspace = stream.codec_context.colorspace = tag
+        frame.color_range = stream.codec_context.color_range = 1 + full_range
+        container.mux(stream.encode(frame) + stream.encode(None))
+    [item] = studio.load(video=True, frames=1, allow_uncaptioned=True).items
+    assert np.abs(load_pixels(item)[0, 8, 8] - colour).max() <= 2
+
+
 def test_pixel_aspect_is_applied(studio):
     studio.clip("a.mp4", 5, setup=lambda stream: setattr(stream.codec_context, "sample_aspect_ratio", Fraction(4)))
     [item] = studio.load(video=True).items

@@ -89,6 +89,8 @@ def test_ignored_and_misspelt_keys_are_named(studio):
     [
         (SD + "num_repeats = 1000000000000", "num_repeats = .* in dataset 1, subset 1: make it a whole number"),
         (SD + "num_repeats = true", "num_repeats"),
+        (SD + "num_repeats = '3'", "without quotes"),
+        (f"```toml\n{SD}```", "remove the ```"),
         (SD + "resolution = [64, 1000000]", "resolution"),
         (SD + "caption_dropout_rate = nan", "caption_dropout_rate"),
         (SD + "flip_aug = 'false'", "true or false"),
@@ -217,8 +219,10 @@ def test_musubi_lists_and_cache_directories(studio):
         ('{"image_path": "a", "caption": 3}', "text in quotes"),
         ("[" * 100_000, "nested too deeply"),
         ("3", "no table or list"),
+        ('{"image_path": "a", }', "remove the comma"),
+        ('// pictures\n{"image_path": "a"}', "remove the comment"),
     ],
-    ids=range(5),
+    ids=lambda value: repr(value[:24]),
 )
 def test_bad_metadata_says_where(studio, text, message):
     with pytest.raises(KilnError, match=message):
