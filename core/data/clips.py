@@ -11,7 +11,7 @@ from typing import NamedTuple
 import av
 from av.container import InputContainer
 from av.sidedata.sidedata import Type as SideDataType
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
 from .frames import MICROSECONDS
@@ -27,7 +27,13 @@ _OPEN_OPTIONS = {
 }
 _HDR_TRANSFERS = (16, 18)
 _UNSPECIFIED_MATRIX = 2
-_MATRICES = {1: "ITU709", 4: "FCC", 5: "ITU601", 6: "ITU601", 7: "SMPTE240M"}
+_MATRICES = {
+    1: Colorspace.ITU709,
+    4: Colorspace.FCC,
+    5: Colorspace.ITU601,
+    6: Colorspace.ITU601,
+    7: Colorspace.SMPTE240M,
+}
 _DECODER_THREADS = 2
 # FFmpeg's fast conversion is a level or two dark and repeats chroma samples. Older PyAV offers no other.
 _CONVERSION = (
@@ -179,10 +185,10 @@ def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
     return [turn for turn, applies in needed.items() if applies]
 
 
-def _matrix(frame: av.VideoFrame) -> str | None:
+def _matrix(frame: av.VideoFrame) -> Colorspace | None:
     """None leaves it to the frame's tag. Players read untagged HD video as BT.709, where FFmpeg assumes BT.601."""
     if frame.colorspace == _UNSPECIFIED_MATRIX:
-        return "ITU709" if frame.width >= 1280 or frame.height > 576 else "ITU601"
+        return Colorspace.ITU709 if frame.width >= 1280 or frame.height > 576 else Colorspace.ITU601
     return _MATRICES.get(frame.colorspace)
 
 
@@ -194,7 +200,7 @@ def _to_image(frame: av.VideoFrame, turns: list[Image.Transpose], converter: Vid
         format="rgba" if has_alpha else "rgb24",
         # PyAV 16 applies a colour matrix only if the two sides differ. For RGB output the second has no effect.
         src_colorspace=_matrix(frame),
-        dst_colorspace="DEFAULT",
+        dst_colorspace=Colorspace.DEFAULT,
         src_color_range=frame.color_range,
     )
     image = Image.fromarray(converted.to_ndarray())
