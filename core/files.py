@@ -1,7 +1,9 @@
 """Writing files so that a crash or a full disk leaves the previous version in place."""
 
+import itertools
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -45,3 +47,17 @@ def write_bytes(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
     write_bytes(path, (json.dumps(value, indent=1) + "\n").encode(), durable=durable)
+
+
+def require_writable(folder: Path) -> None:
+    """Find out before the work, not after it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise unwritable(folder, error) from error
+
+
+def unused_name(folder: Path, stem: str, suffix: str) -> Path:
+    names = (folder / f"{stem}-{number:03}{suffix}" for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))

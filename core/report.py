@@ -21,3 +21,6 @@ class Report:
             *(f"{name}: not used, {why}" for name, why in self.not_engaged.items()),
             *self.notes,
         ]
+
+    def as_json(self) -> dict[str, object]:
+        return {"engaged": self.engaged, "not_engaged": self.not_engaged, "notes": self.notes}

@@ -1,1 +1,16 @@
-"""x"""
+"""The nodes. They import the heavy parts of `core` only when they run, so that all register in a bare ComfyUI."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .dataset import BuildCache, CheckCache, Dataset
+from .loading import ApplyLora, LoadModel, LoadModelFolder
+from .sampling import Sampler
+from .step_cache import MagCache
+from .training import TrainLora
+
+NODES = [LoadModel, LoadModelFolder, Dataset, BuildCache, CheckCache, TrainLora, ApplyLora, MagCache, Sampler]
+
+
+class FramekilnExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return list(NODES)

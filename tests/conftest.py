@@ -1,12 +1,15 @@
 import sys
 from pathlib import Path
 
-import pytest
-from hypothesis import settings
 from oracles import ORACLES, REPO
 
 # `python -m pytest` puts the repository root on the path, where our folders would hide other packages.
 sys.path[:] = [entry for entry in sys.path if Path(entry or ".").resolve() != REPO]
+
+import pytest
+import torch
+from comfy_server import Server, host_python
+from hypothesis import settings
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -15,3 +18,25 @@ settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("oracle") and not ORACLES.is_dir():
         pytest.skip("no reference data: set FRAMEKILN_ORACLES")
+    if item.get_closest_marker("host") and not host_python():
+        pytest.skip("no ComfyUI with a .venv or venv: set COMFYUI_PATH")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path_factory, monkeypatch):
+    """Keeps the command line's profiles and caches out of the developer's own."""
+    from framekiln.core.cli import options
+
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+    monkeypatch.setattr(options, "home", lambda: home / "framekiln")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    if not host_python():
+        pytest.skip("no ComfyUI with a .venv or venv: set COMFYUI_PATH")
+    with Server(tmp_path_factory.mktemp("comfy")) as running:
+        yield running

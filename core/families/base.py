@@ -1,5 +1,6 @@
 """The interface between a model family and everything else. The cache, trainer and sampler see nothing but this."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data.roots import Roots
+from ..data.types import Item
+from ..errors import KilnError
 from ..report import Report
 from ..weights.blueprint import Blueprint
 from ..weights.checkpoint import Checkpoint
@@ -83,6 +87,36 @@ class Denoiser(ABC):
         return block(*args)
 
 
+class StaleError(Exception):
+    """Another trainer's cache file does not fit the item any more. The message says how."""
+
+
+class ForeignCache(ABC):
+    """Reads what another trainer cached. Methods return None where it cached nothing, and never write."""
+
+    def __init__(self, roots: Roots, tokenizers: Mapping[str, Any]) -> None:
+        self.roots = roots
+        self.tokenizers = tokenizers
+
+    @abstractmethod
+    def latent(self, item: Item, flipped: bool) -> Tensor | None:
+        """In model space, [channels, frames, height, width]."""
+
+    @abstractmethod
+    def text(self, item: Item, text: str) -> Tensors | None: ...
+
+    def start(self, item: Item, flipped: bool) -> Tensors | None:
+        return None
+
+    def _find(self, path: Path, made_from: Path | None = None) -> Path | None:
+        if not os.path.isfile(path):
+            return None
+        # Two seconds is the step of FAT's clock.
+        if made_from and made_from.stat().st_mtime > path.stat().st_mtime + 2:
+            raise StaleError(f"{path.name} is older than {made_from.name}")
+        return self.roots.check(path)
+
+
 class Family(ABC):
     name: str
     title: str
@@ -97,9 +131,10 @@ class Family(ABC):
     tokenizers: Mapping[str, str]
     """A diffusers folder's name for each tokenizer, and the host's."""
     denoiser: type[Denoiser]
+    foreign_cache: type[ForeignCache] | None = None
     video: bool
     lora_layers: str
-    """A regular expression for the DiT's layers that training adapts."""
+    """A regular expression for the DiT's layers that training adapts. Empty if it cannot be trained."""
     lora_metadata: Mapping[str, str]
 
     @abstractmethod
@@ -128,6 +163,22 @@ class Family(ABC):
     def check_fit(self, blueprints: Mapping[str, Blueprint]) -> None:
         """Raise if parts that are each complete don't belong together."""
 
+    def condition_widths(self, blueprints: Mapping[str, Blueprint]) -> dict[str, int]:
+        """The width that the denoiser needs of each tensor of encoder states."""
+        return {}
+
+    def require_training(self) -> None:
+        """Raise if this family cannot be cached for or trained."""
+        if not self.lora_layers:
+            raise KilnError(f"Framekiln cannot train {self.title}: use it for sampling, or choose another model.")
+
+    def require_prompt_sampling(self) -> None:
+        """Raise if the plain sampler cannot drive this family."""
+        return
+
     def encode_start(self, loaded: Loaded, frame: Tensor, latent: Tensor) -> Tensors:
-        """What a start image adds to a condition, from its pixels [1, 3, H, W] and its model-space latent."""
+        """What a start image adds to a condition, from its pixels [1, 3, H, W] and its model-space latent.
+
+        The latent goes under "start_latent", [channels, 1, height, width].
+        """
         raise NotImplementedError(f"{self.title} takes no start image")

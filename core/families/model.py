@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -16,7 +16,7 @@ from ..limits import within
 from ..progress import Progress, silent
 from ..weights.blueprint import Blueprint
 from ..weights.lora import Lora, Site, Update, applied, index_sites, read_lora
-from .base import Family, Loaded
+from .base import Family, Loaded, Tensors
 from .component import Component
 from .options import Defaults
 from .precision import pick_dtype
@@ -33,11 +33,17 @@ class Model:
     precision: str = "auto"
     loras: tuple[Lora, ...] = ()
     step_cache: StepCacheSettings | None = None
+    prompts: dict[object, Tensors] = field(default_factory=dict, repr=False)
+    """Recently encoded prompts, by encoder and text. Shared by all copies, like the components."""
 
     @property
     def media(self) -> MediaSpec:
         frames = self.defaults.clip_frames or self.defaults.frames
         return MediaSpec(self.defaults.resolution, frames, self.family.video, fps=self.defaults.fps)
+
+    @property
+    def blueprints(self) -> dict[str, Blueprint]:
+        return {role: component.blueprint for role, component in self.components.items()}
 
     def blueprint(self, role: str) -> Blueprint:
         if role not in self.components:
@@ -55,7 +61,7 @@ class Model:
         if set(roles) & set(self.family.text_roles):
             for tokenizer in self.tokenizers.values():
                 _ = tokenizer.digest
-        self.family.check_fit({role: component.blueprint for role, component in self.components.items()})
+        self.family.check_fit(self.blueprints)
 
     def with_lora(self, path: Path, strength: float = 1.0) -> "Model":
         within("LoRA strength", strength, -100, 100)

@@ -37,7 +37,9 @@ def open_model(
     family, blueprints = _from_folder(path) if folder else _from_file(path)
     for role, file in (files or {}).items():
         if role not in family.parts:
-            raise KilnError(f"{family.title} has no {role.replace('_', ' ')}, but {file} was given as one: leave it out.")
+            raise KilnError(
+                f"{family.title} has no {role.replace('_', ' ')}, but {file} was given as one: leave it out."
+            )
         checkpoint, part = Checkpoint.open(file), family.parts[role]
         blueprint = part.from_file(checkpoint)
         if blueprint is None:

@@ -52,14 +52,9 @@ def check_widths(blueprints: Mapping[str, Blueprint], links: Sequence[tuple[str,
     for giver, gives, taker, takes in links:
         if giver in blueprints and taker in blueprints:
             source, target = blueprints[giver], blueprints[taker]
-            found, needed = (_setting(*pair) for pair in ((source, gives), (target, takes)))
+            found, needed = getattr(source.settings, gives), getattr(target.settings, takes)
             if found != needed:
                 raise KilnError(
                     f"{source.checkpoint.path} is a {source.title} of width {found}, but {target.checkpoint.path} "
                     f"needs width {needed}: choose the file that belongs to this model."
                 )
-
-
-def _setting(blueprint: Blueprint, key: str) -> int:
-    net: Any = blueprint.skeleton
-    return getattr(net.config, key)

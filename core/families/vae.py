@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .base import Loaded
+from .base import Loaded, Tensors
 from .model import Model
 from .options import VaeOptions
 
@@ -34,16 +34,28 @@ def encode(model: Model, loaded: Loaded, pixels: Tensor, options: VaeOptions) ->
 
 
 @torch.no_grad()
-def decode(model: Model, loaded: Loaded, latent: Tensor, options: VaeOptions) -> Tensor:
-    """A model-space latent [1, channels, ...] to [frames, height, width, 3] in 0..1 on the CPU."""
+def decode(
+    model: Model, loaded: Loaded, latent: Tensor, options: VaeOptions, tick: Callable[[], None] = lambda: None
+) -> Tensor:
+    """A model-space latent [1, channels, ...] to [frames, height, width, 3] in 0..1 on the CPU.
+
+    `tick` is called before each tile, and may raise to cancel.
+    """
     options, scale = resolved(model, options), _scale(model)
 
     def run(tile: Tensor) -> Tensor:
+        tick()
         return model.family.decode_pixels(loaded, tile.to(loaded.device, loaded.dtype), options).float().cpu()
 
     with _cudnn(options.cudnn):
         pixels = _tiled(run, model.to_raw(latent), (options.tile or 0) // scale, 1, scale)
-    return pixels[0].permute(1, 2, 3, 0).add_(1).div_(2).clamp_(0, 1)
+    # Clamping would hide an overflow, which the caller should see.
+    return pixels[0].permute(1, 2, 3, 0).nan_to_num_(torch.nan, torch.nan, torch.nan).add_(1).div_(2).clamp_(0, 1)
+
+
+def encode_start(model: Model, loaded: Loaded, frame: Tensor, options: VaeOptions) -> Tensors:
+    """What a start image [1, 3, 1, height, width] adds to a condition. The frame is encoded alone."""
+    return model.family.encode_start(loaded, frame[:, :, 0], encode(model, loaded, frame, options))
 
 
 def _scale(model: Model) -> int:

@@ -51,6 +51,11 @@ class Blueprint:
             raise self._misfit(f"it has {len(extra)} tensors that this model has no place for, such as {extra[0]}")
         return net
 
+    @property
+    def settings(self) -> Any:
+        """The network's own config: `config` with the library's defaults filled in."""
+        return self.skeleton.config
+
     def load(self, dtype: torch.dtype, device: torch.device, progress: Progress = silent) -> nn.Module:
         keys = [key for key, _ in self.skeleton.named_parameters()]
         net = self._empty()

@@ -91,7 +91,9 @@ class Checkpoint:
                 digest.update(f"{key} {part.dtype} {part.shape}".encode())
                 size = part.nbytes if part.nbytes <= _HASHED_WHOLE else _SAMPLE_BYTES
                 for start in sorted({(part.nbytes - size) * i // (_SAMPLES - 1) for i in range(_SAMPLES)}):
-                    digest.update(Stored(part.path, torch.uint8, (size,), part.offset + start, size).read().numpy().data)
+                    digest.update(
+                        Stored(part.path, torch.uint8, (size,), part.offset + start, size).read().numpy().data
+                    )
         return digest.hexdigest()
 
 

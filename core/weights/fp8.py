@@ -26,7 +26,9 @@ def check_formats(checkpoint: Checkpoint) -> None:
         described += [json.loads(note.numpy().tobytes()) for note in notes]
         formats = {str(layer["format"] if isinstance(layer, dict) else layer) for layer in described}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise KilnError(f"{checkpoint.path} has a damaged description of its quantization: download it again.") from error
+        raise KilnError(
+            f"{checkpoint.path} has a damaged description of its quantization: download it again."
+        ) from error
     if unknown := sorted(formats.difference(_FORMATS)):
         raise KilnError(f"{checkpoint.path} is quantized as {', '.join(unknown)}: use a bf16, fp16 or fp8 file.")
     for name in (*layers, *(checkpoint.prefix + key for key in checkpoint.tensors if key.endswith(".comfy_quant"))):

@@ -30,7 +30,9 @@ def clutter(rng: random.Random, side: int) -> np.ndarray:
 
     paper = shapes.PAPER if rng.random() < 0.7 else colour()
     figures = [
-        shapes.Figure(rng.choice(shapes.SHAPES), colour(), rng.uniform(0, side), rng.uniform(0, side), rng.uniform(7, 26))
+        shapes.Figure(
+            rng.choice(shapes.SHAPES), colour(), rng.uniform(0, side), rng.uniform(0, side), rng.uniform(7, 26)
+        )
         for _ in range(rng.choice((1, 1, 2, 3)))
     ]
     return np.asarray(shapes.draw(figures, (side, side), paper))
@@ -57,7 +59,9 @@ def encode_world(rng: random.Random, vae: Any) -> dict[tuple[int, int], Tensor]:
     """Model-space latents per size. Row i shows KINDS[i % len(KINDS)]."""
     raw = {}
     for size in dict.fromkeys(SIZES):
-        batches = [np.stack([shapes.picture(rng, *kind, size) for kind in KINDS]) for _ in range(100 * SIZES.count(size))]
+        batches = [
+            np.stack([shapes.picture(rng, *kind, size) for kind in KINDS]) for _ in range(100 * SIZES.count(size))
+        ]
         raw[size] = torch.cat([still.encode(vae, to_tensor(batch)) for batch in batches])
     std, mean = torch.std_mean(raw[SIZES[0]], dim=(0, 2, 3), keepdim=True)
     std = std.clamp_min(0.5 * std.max())  # Quiet channels stay quiet, so the DiT spends little on them.

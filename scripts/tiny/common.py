@@ -58,7 +58,9 @@ def fit(name: str, net: nn.Module, loss_of: Callable[[], Tensor], steps: int, ra
         net.zero_grad()
         recent.append(loss.item())
         if step in (20, steps - 1) or step % 250 == 249:
-            print(f"{name} {step + 1}/{steps} loss {np.mean(recent):.4f} {time.monotonic() - started:.0f} s", flush=True)
+            print(
+                f"{name} {step + 1}/{steps} loss {np.mean(recent):.4f} {time.monotonic() - started:.0f} s", flush=True
+            )
             recent = []
 
 

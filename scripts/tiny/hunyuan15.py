@@ -16,8 +16,14 @@ from common import fit, flow_batch, save, save_index, to_tensor, tokenizer
 from diffusers import AutoencoderKLHunyuanVideo15, HunyuanVideo15Transformer3DModel
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import Qwen2_5_VLTextConfig, Qwen2_5_VLTextModel, SiglipVisionConfig, SiglipVisionModel
-from transformers import T5Config, T5EncoderModel
+from transformers import (
+    Qwen2_5_VLTextConfig,
+    Qwen2_5_VLTextModel,
+    SiglipVisionConfig,
+    SiglipVisionModel,
+    T5Config,
+    T5EncoderModel,
+)
 
 from framekiln.core.demo import shapes
 from framekiln.core.families.hunyuan15 import prompt, vae_layers, vision
@@ -86,7 +92,9 @@ def main(out: Path) -> None:
     )
     nn.init.normal_(qwen.embed_tokens.weight)
     byt5 = T5EncoderModel(
-        T5Config(vocab_size=384, d_model=1472, d_kv=16, d_ff=32, num_layers=1, num_heads=2, feed_forward_proj="gated-gelu")
+        T5Config(
+            vocab_size=384, d_model=1472, d_kv=16, d_ff=32, num_layers=1, num_heads=2, feed_forward_proj="gated-gelu"
+        )
     )
     siglip = SiglipVisionModel(
         SiglipVisionConfig(
@@ -146,7 +154,7 @@ def main(out: Path) -> None:
 
     fit("dit", dit, loss, 6000, 2e-3)
     save(out / "transformer", dit, factors)
-    defaults = {"resolution": 64, "width": 64, "height": 64, "frames": 9, "cfg": 3.0, "shift": 3.0}
+    defaults = {"resolution": 64, "width": 64, "height": 64, "frames": 9, "clip_frames": 9, "cfg": 3.0, "shift": 3.0}
     save_index(out, "HunyuanVideo15Pipeline", defaults | {"rank": 16, "alpha": 16, "learning_rate": 2e-3})
 
 

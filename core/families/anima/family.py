@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from . import still
 from .denoiser import AnimaDenoiser
 from .parts import PARTS
 from .prompt import weighted_spans
+from .sd_scripts_cache import SdScriptsCache
 
 _TOKENIZERS = {"tokenizer": "qwen25_tokenizer", "t5_tokenizer": "t5_tokenizer"}
 _METADATA = {
@@ -33,6 +33,7 @@ class Anima(Family):
     text_roles = ("text_encoder",)
     tokenizers = _TOKENIZERS
     denoiser = AnimaDenoiser
+    foreign_cache = SdScriptsCache
     video = False
     lora_layers = r"transformer_blocks\.\d+\.(attn[12]\.to_(q|k|v|out\.0)|ff\.net\.(0\.proj|2))"
     lora_metadata = _METADATA
@@ -74,12 +75,13 @@ class Anima(Family):
         return still.decode(loaded.nets["vae"], raw.squeeze(2)).unsqueeze(2)
 
     def latent_statistics(self, vae: Blueprint) -> tuple[Tensor, Tensor]:
-        config: Any = vae.skeleton.config
-        return torch.tensor(config.latents_mean), torch.tensor(config.latents_std)
+        return torch.tensor(vae.settings.latents_mean), torch.tensor(vae.settings.latents_std)
 
     def latent_shape(self, vae: Blueprint, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
-        config: Any = vae.skeleton.config
-        return config.z_dim, 1, height // 8, width // 8
+        return vae.settings.z_dim, 1, height // 8, width // 8
+
+    def condition_widths(self, blueprints: Mapping[str, Blueprint]) -> dict[str, int]:
+        return {"states": blueprints["adapter"].settings.source_dim}
 
     def check_fit(self, blueprints: Mapping[str, Blueprint]) -> None:
         links = [

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from ..options import Defaults, VaeOptions
 from ..shared import check_widths, embeddable
 from . import prompt, vision
 from .denoiser import Hunyuan15Denoiser
+from .musubi_cache import MusubiCache
 from .parts import PARTS
 from .vae_layers import patched_convolutions
 
@@ -37,6 +37,7 @@ class Hunyuan15(Family):
     start_roles = ("vae", "vision_encoder")
     tokenizers = _TOKENIZERS
     denoiser = Hunyuan15Denoiser
+    foreign_cache = MusubiCache
     video = True
     lora_layers = (
         r"transformer_blocks\.\d+\.(attn\.(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out)"
@@ -75,7 +76,9 @@ class Hunyuan15(Family):
         states = qwen(embeddable(ids, qwen.embed_tokens)[None], use_cache=False).last_hidden_state
         tensors = {"states": states[0, template:].cpu(), "ids": torch.tensor(ids[template:], dtype=torch.int32)}
         if glyphs := prompt.glyph_ids(text):
-            tensors["glyph_states"] = byt5(embeddable(glyphs, byt5.encoder.embed_tokens)[None]).last_hidden_state[0].cpu()
+            tensors["glyph_states"] = (
+                byt5(embeddable(glyphs, byt5.encoder.embed_tokens)[None]).last_hidden_state[0].cpu()
+            )
         return tensors
 
     def encode_pixels(self, loaded: Loaded, pixels: Tensor, options: VaeOptions) -> Tensor:
@@ -95,12 +98,18 @@ class Hunyuan15(Family):
         return {"start_latent": latent[0], "vision_states": siglip(pixels).last_hidden_state[0].cpu()}
 
     def latent_statistics(self, vae: Blueprint) -> tuple[Tensor, Tensor]:
-        config: Any = vae.skeleton.config
-        return torch.zeros(1), torch.tensor([1 / config.scaling_factor])
+        return torch.zeros(1), torch.tensor([1 / vae.settings.scaling_factor])
 
     def latent_shape(self, vae: Blueprint, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
-        config: Any = vae.skeleton.config
-        return config.latent_channels, (frames - 1) // 4 + 1, height // 16, width // 16
+        return vae.settings.latent_channels, (frames - 1) // 4 + 1, height // 16, width // 16
+
+    def condition_widths(self, blueprints: Mapping[str, Blueprint]) -> dict[str, int]:
+        dit = blueprints["dit"].settings
+        return {
+            "states": dit.text_embed_dim,
+            "glyph_states": dit.text_embed_2_dim,
+            "vision_states": dit.image_embed_dim,
+        }
 
     def check_fit(self, blueprints: Mapping[str, Blueprint]) -> None:
         links = [

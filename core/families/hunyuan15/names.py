@@ -80,7 +80,9 @@ def host(key: str) -> Source:
 def host_with_scales(key: str) -> Source:
     """As `host`, from versions that call a norm's weight its scale."""
     source = host(key)
-    return Source(re.sub(r"(query|key)_norm\.weight", r"\1_norm.scale", source.key), source.part, source.parts, source.swapped)
+    return Source(
+        re.sub(r"(query|key)_norm\.weight", r"\1_norm.scale", source.key), source.part, source.parts, source.swapped
+    )
 
 
 vae = renamed(

@@ -67,7 +67,10 @@ def _build_siglip(config: Mapping[str, Any]) -> nn.Module:
 
 def _dit_from_file(file: Checkpoint) -> Blueprint | None:
     namings: list[Naming] = [names.repackaged, names.tencent, names.host, names.host_with_scales, Source]
-    telltales = ["image_embedder.norm_in.weight", *(f"transformer_blocks.0.attn.{n}.weight" for n in ("to_q", "norm_q"))]
+    telltales = [
+        "image_embedder.norm_in.weight",
+        *(f"transformer_blocks.0.attn.{n}.weight" for n in ("to_q", "norm_q")),
+    ]
     for naming in namings:
         weights = file.find(naming(telltales[0]).key, DIT_PREFIXES)
         if weights and all(naming(key).key in weights for key in telltales):

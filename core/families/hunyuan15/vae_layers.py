@@ -39,7 +39,9 @@ def _convolve_in_patches(layer: Any, x: Tensor) -> Tensor:
     out = x.new_empty(len(x), layer.conv.out_channels, *x.shape[2:])
     for start in range(0, x.shape[2], PATCH_FRAMES):
         first = max(0, start - history)
-        piece = functional.pad(x[:, :, first : start + PATCH_FRAMES], (*spatial, history - start + first, 0), layer.pad_mode)
+        piece = functional.pad(
+            x[:, :, first : start + PATCH_FRAMES], (*spatial, history - start + first, 0), layer.pad_mode
+        )
         out[:, :, start : start + PATCH_FRAMES] = layer.conv(piece)
     return out
 

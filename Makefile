@@ -1,0 +1,36 @@
+# Every target sets up its own environment in .venv. None of this touches a ComfyUI install.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+READY := .venv/.ready
+export PYTHONSAFEPATH := 1
+
+.PHONY: demo demo-video test lint bench
+
+demo: $(READY)
+	$(BIN)/framekiln demo --out out/demo
+
+demo-video: $(READY)
+	$(BIN)/framekiln demo --video --out out/demo-video
+
+test: $(READY)
+	$(BIN)/pytest
+
+# mypy needs the package's folder to bear the package's name, so it is shown a link.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python scripts/check_imports.py
+	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/framekiln" && cd "$$links" && \
+		MYPYPATH=framekiln/benchmarks:framekiln/scripts:framekiln/scripts/tiny "$(CURDIR)/$(BIN)/mypy" \
+		--config-file framekiln/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
+		framekiln/__init__.py framekiln/core framekiln/kernels framekiln/nodes framekiln/benchmarks framekiln/scripts
+
+bench: $(READY)
+	for script in $$(grep -l '^if __name__' benchmarks/*.py); do PYTHONPATH=benchmarks $(BIN)/python $$script || exit; done
+
+$(READY): pyproject.toml requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

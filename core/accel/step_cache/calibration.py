@@ -1,0 +1,93 @@
+"""What one fully computed run teaches about a model, indexed by noise level so that any schedule can use it."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import magcache
+
+_SAMPLED_VALUES = 16_384
+_MAX_KNOTS = 100
+_REACH = 0.02
+"""How far, in noise level, a schedule may extend past a calibration's ends."""
+_MIN_KNOTS = 8
+
+
+@dataclass(frozen=True)
+class Calibration:
+    sigmas: list[float]
+    """Falling. One more than the other fields have entries: the level at which the run ended."""
+    ratios: list[list[float]] | None = None
+    """MagCache's, per branch."""
+    gram: list[list[float]] | None = None
+    """Inner products of the guided velocities. They give the error of any linear forecast without the velocities."""
+
+    def knots_in(self, sigmas: Sequence[float]) -> int:
+        return sum(sigmas[-1] < sigma <= sigmas[0] + _REACH for sigma in self.sigmas[:-1])
+
+    def covers(self, sigmas: Sequence[float]) -> bool:
+        spans = sigmas[0] <= self.sigmas[0] + _REACH and sigmas[-1] >= self.sigmas[-1] - _REACH
+        return spans and self.knots_in(sigmas) >= min(_MIN_KNOTS, (len(sigmas) - 1) // 4)
+
+    def ratios_at(self, sigmas: Sequence[float]) -> list[list[float]]:
+        """Ratios compound, so it is the log of their running product that is interpolated."""
+        assert self.ratios
+        knots, levels = -np.array(self.sigmas[:-1]), -np.array(sigmas[:-1])
+        # Past the last knot the curve keeps its slope. Held flat, it would call the most changeable steps safe to skip.
+        curves = [np.cumsum(np.log(branch)) for branch in self.ratios]
+        beyond = np.clip(levels - knots[-1], 0, None) / (knots[-1] - knots[-2])
+        moved = [np.interp(levels, knots, curve) + beyond * (curve[-1] - curve[-2]) for curve in curves]
+        return [np.exp(np.diff(curve, prepend=curve[0])).tolist() for curve in moved]
+
+    def gram_at(self, sigmas: Sequence[float]) -> np.ndarray:
+        """Each velocity of the new schedule is taken as the parabola through the three nearest calibrated ones."""
+        knots, mix = np.array(self.sigmas[:-1]), np.zeros((len(sigmas) - 1, len(self.sigmas) - 1))
+        for row, sigma in zip(mix, sigmas, strict=False):
+            near = np.argsort(abs(knots - sigma))[:3]
+            row[near] = [np.prod([(sigma - knots[j]) / (knots[i] - knots[j]) for j in near if j != i]) for i in near]
+        return mix @ np.array(self.gram) @ mix.T
+
+
+class Recorder:
+    """Holds a fixed sample of each velocity and one norm per token, so its cost doesn't grow with a clip's size."""
+
+    def __init__(self, sigmas: Sequence[float]) -> None:
+        self._sigmas = list(sigmas)
+        self._velocities: dict[int, Tensor] = {}
+        self._picks: Tensor | None = None
+        self._norms: dict[Hashable, tuple[int, Tensor]] = {}
+        self._ratios: dict[Hashable, list[float]] = defaultdict(lambda: [1.0])
+
+    def velocity(self, step: int, velocity: Tensor) -> None:
+        if self._picks is None:
+            generator, count = torch.Generator().manual_seed(0), velocity.numel()
+            every = count <= _SAMPLED_VALUES
+            self._picks = (
+                torch.arange(count) if every else torch.randint(count, (_SAMPLED_VALUES,), generator=generator)
+            )
+        self._velocities.setdefault(step, velocity.flatten()[self._picks.to(velocity.device)].float().cpu())
+
+    def residual(self, step: int, branch: Hashable, residual: Tensor) -> None:
+        norms = magcache.token_norms(residual).cpu()
+        earlier_step, earlier = self._norms.get(branch, (-2, norms))
+        if earlier_step == step - 1 and earlier.shape == norms.shape:
+            self._ratios[branch].append(magcache.magnitude_ratio(norms, earlier))
+        self._norms[branch] = step, norms
+
+    def result(self) -> Calibration | None:
+        """None unless something was seen at every step, and all of it was finite."""
+        steps = len(self._sigmas) - 1
+        kept = list(range(0, steps, -(-steps // _MAX_KNOTS)))
+        whole = [np.array(branch) for branch in self._ratios.values() if len(branch) == steps]
+        products = [np.cumprod(branch)[kept] for branch in whole if np.isfinite(branch).all() and branch.min() > 0]
+        ratios = [[1.0, *(product[1:] / product[:-1]).tolist()] for product in products]
+        gram = None
+        if len(self._velocities) == steps:
+            velocities = torch.stack([self._velocities[step] for step in kept]).double()
+            gram = (velocities @ velocities.T / velocities.shape[1]).tolist() if velocities.isfinite().all() else None
+        sigmas = [*(self._sigmas[step] for step in kept), self._sigmas[-1]]
+        return Calibration(sigmas, ratios or None, gram) if ratios or gram else None

@@ -1,0 +1,214 @@
+"""Proving a cache before hours are spent on it: latents, text, and one real batch."""
+
+import random
+import tempfile
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..data.batches import plan_batches
+from ..errors import KilnError
+from ..families import vae
+from ..families.base import Tensors
+from ..families.model import Model
+from ..pictures import labelled_rows, to_image
+from ..progress import Progress, silent
+from . import encoding
+from .batch import BatchReader
+from .index import Cache
+from .store import Store
+
+STAGES = ("latents", "text", "batch")
+SAMPLES = 8
+"""Every entry is read and checked. So many, spread over the dataset, are also encoded again and compared."""
+MAX_DRIFT = 0.1
+"""Relative error that another device, precision or trainer's resizing may cause. Another picture causes about 1."""
+
+T = TypeVar("T")
+
+
+@dataclass
+class Stage:
+    problems: list[str] = field(default_factory=list)
+    facts: list[str] = field(default_factory=list)
+    skipped: bool = False
+
+    @property
+    def status(self) -> str:
+        return "skipped" if self.skipped else "fail" if self.problems else "pass"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    stages: dict[str, Stage]
+    sheet: Image.Image
+    """Decoded latents under their sources."""
+
+    @property
+    def passed(self) -> bool:
+        return not any(stage.problems for stage in self.stages.values())
+
+    def describe(self) -> str:
+        lines = []
+        for name, stage in self.stages.items():
+            more = [f"and {len(stage.problems) - 20} more"] if len(stage.problems) > 20 else []
+            lines += [f"{name}: {stage.status}", *(f"  {line}" for line in [*stage.problems[:20], *more, *stage.facts])]
+        return "\n".join(lines)
+
+
+def check_cache(
+    model: Model, cache: Cache, device: torch.device, stages: Collection[str] = STAGES, progress: Progress = silent
+) -> Verdict:
+    """Changes no entry."""
+    checker = _Checker(model, cache, device, progress)
+    checks: dict[str, Callable[[Stage], None]] = {
+        "latents": checker.latents,
+        "text": checker.text,
+        "batch": checker.batch,
+    }
+    results = {name: Stage(skipped=name not in stages) for name in STAGES}
+    for name, stage in results.items():
+        if not stage.skipped:
+            checks[name](stage)
+    rows = [("Source", checker.sources), ("Decoded from the cache", checker.decoded)]
+    return Verdict(results, labelled_rows(rows, 192) if checker.sources else Image.new("RGB", (64, 64), "white"))
+
+
+class _Checker:
+    def __init__(self, model: Model, cache: Cache, device: torch.device, progress: Progress) -> None:
+        self.model, self.cache, self.device, self.progress = model, cache, device, progress
+        self.sources: list[Image.Image] = []
+        self.decoded: list[Image.Image] = []
+
+    def latents(self, stage: Stage) -> None:
+        model, options, sound = self.model, self.cache.settings.vae, []
+        for done, entry in enumerate(self.cache.entries):
+            self.progress("Checking latents", done, len(self.cache.entries))
+            keys = (*entry.latents, *entry.starts, *entry.masks)
+            if all(self._read(stage, key, entry.item.path.name) for key in keys):
+                sound.append(entry)
+        if not sound:
+            return
+        scores, sample = [], _spread(sound)
+        with model.use(["vae"], self.device, self.progress, precision=options.precision, keep=False) as loaded:
+            for done, entry in enumerate(sample):
+                self.progress("Decoding latents", done, len(sample))
+                name, pixels = entry.item.path.name, encoding.item_pixels(entry.item, False)
+                low, high = (bound.item() for bound in vae.to_signed(pixels).aminmax())
+                if not -1 <= low <= high <= 1:
+                    stage.problems.append(f"{name}: its pixels span {low:g} to {high:g}, outside -1 to 1.")
+                elif low == high:
+                    stage.facts.append(f"{name} is one flat shade.")
+                stored = self.cache.store.read(entry.latents[0])
+                if self._compare(stage, name, stored, encoding.latent_entry(model, loaded, pixels, options)):
+                    decoded, source = vae.decode(model, loaded, stored["latent"][None], options), pixels / 255
+                    scores.append(-10 * (decoded - source).square().mean().clamp_min(1e-10).log10().item())
+                    self.sources.append(to_image(source[len(source) // 2]))
+                    self.decoded.append(to_image(decoded[len(source) // 2].nan_to_num()))
+        if scores:
+            stage.facts.append(
+                f"{len(scores)} decoded, at {min(scores):.1f} to {max(scores):.1f} dB PSNR to their sources."
+            )
+
+    def text(self, stage: Stage) -> None:
+        texts = {self.cache.empty_text: ("", "the empty caption, which dropout uses")}
+        for entry in self.cache.entries:
+            for key, text in zip(entry.texts, entry.item.variants, strict=True):
+                texts.setdefault(key, (text, entry.item.path.name))
+        sound, lengths = [], []
+        for done, (key, (text, name)) in enumerate(texts.items()):
+            self.progress("Checking text", done, len(texts))
+            if tensors := self._read(stage, key, name):
+                if any(name.endswith("ids") and ids.is_floating_point() for name, ids in tensors.items()):
+                    stage.problems.append(f"{name}: its token ids are not integers.")
+                elif not all(map(len, tensors.values())):
+                    stage.problems.append(f"{name}: it has no tokens.")
+                else:
+                    sound.append((key, text, name))
+                    lengths.append(max(map(len, tensors.values())))
+        if not sound:
+            return
+        with self.model.use(self.model.family.text_roles, self.device, self.progress, keep=False) as loaded:
+            for key, text, name in _spread(sound):
+                self._compare(stage, name, self.cache.store.read(key), encoding.text_entry(self.model, loaded, text))
+        stage.facts.append(f"{len(sound)} captions of {min(lengths)} to {max(lengths)} tokens, the empty one included.")
+
+    def batch(self, stage: Stage) -> None:
+        entries = self.cache.entries
+        chosen = [entries[index] for index in max(plan_batches([entry.item for entry in entries], 0, 0), key=len)]
+        item, family = chosen[0].item, self.model.family
+        try:
+            batch = BatchReader(self.cache).read(chosen, random.Random(0)).to(self.device)
+        except (KilnError, RuntimeError, KeyError) as error:
+            stage.problems.append(f"The batch with {item.path.name} could not be built: {error}")
+            return
+        shape = (len(chosen), *family.latent_shape(self.model.blueprint("vae"), item.frames, *item.bucket[::-1]))
+        if batch.latents.shape != shape:
+            stage.problems.append(f"{item.path.name}: latents are {list(batch.latents.shape)}, not {list(shape)}.")
+        for path, condition, weights in zip(batch.paths, batch.conditions, batch.weights, strict=True):
+            for name, width in family.condition_widths(self.model.blueprints).items():
+                if name in condition and condition[name].shape[1:] != (width,):
+                    stage.problems.append(
+                        f"{path.name}: its {name} are {list(condition[name].shape)}, not {width} wide."
+                    )
+            if not weights.any():
+                stage.problems.append(
+                    f"{path.name}: its mask or loss weight is zero everywhere, so it teaches nothing."
+                )
+        stage.facts.append(
+            f"Latents {list(batch.latents.shape)} with {', '.join(batch.conditions[0])}, from the cache alone."
+        )
+
+    def _read(self, stage: Stage, key: str, name: str) -> Tensors | None:
+        try:
+            tensors = self.cache.store.read(key)
+        except KilnError:
+            stage.problems.append(
+                f"{name}: its {key.partition('/')[0]} entry is missing or damaged; build the cache again."
+            )
+            return None
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            stage.problems.append(f"{name}: {self.cache.store.path(key)} holds NaN or infinite values; delete it.")
+            return None
+        return tensors
+
+    def _compare(self, stage: Stage, name: str, stored: Tensors, fresh: Tensors) -> bool:
+        """Against a new encoding, which also makes the trip to disk and back. False if the shapes differ."""
+        with tempfile.TemporaryDirectory(dir=self.cache.store.folder) as scratch:
+            store = Store(Path(scratch))
+            try:
+                store.write("trip", fresh)
+            except FloatingPointError:
+                stage.problems.append(f"{name}: the encoder gives NaN or infinite values; set its precision to fp32.")
+                return False
+            returned = store.read("trip")
+        if not all(returned[key].dtype == value.dtype and returned[key].equal(value) for key, value in fresh.items()):
+            stage.problems.append(f"{name}: its values changed on the way to disk and back; check the drive.")
+        for key, value in stored.items():
+            if key not in fresh or fresh[key].shape != value.shape:
+                stage.problems.append(
+                    f"{name}: its cached {key} has the wrong shape; delete the cache and build it again."
+                )
+                return False
+            if (drift := _drift(value, fresh[key])) > MAX_DRIFT:
+                stage.problems.append(
+                    f"{name}: its cached {key} differs from a new encoding by {drift:.0%}; delete the cache and "
+                    "build it again without importing."
+                )
+        return True
+
+
+def _drift(stored: Tensor, fresh: Tensor) -> float:
+    if not fresh.is_floating_point():
+        return float(not torch.equal(stored.long(), fresh.long()))
+    return ((stored.float() - fresh.float()).norm() / fresh.float().norm().clamp_min(1e-12)).item()
+
+
+def _spread(things: Sequence[T]) -> list[T]:
+    count = min(SAMPLES, len(things))
+    return [things[place * len(things) // count] for place in range(count)]

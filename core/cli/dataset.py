@@ -1,0 +1,27 @@
+"""Show what would be trained on. Loads no weights."""
+
+from argparse import ArgumentParser, Namespace
+
+from . import options
+from .display import Bars, Outcome
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_dataset(parser)
+    options.add_model(parser)
+    parser.add_argument("--export", type=options.path, metavar="DIR", help="write each item as it is trained on")
+    parser.add_argument("--sheet", type=options.path, metavar="PNG", help="write a contact sheet")
+
+
+def run(args: Namespace, progress: Bars) -> Outcome:
+    dataset = options.dataset_from(args, options.model_from(args), progress)
+    from ..data import report, sheet
+    from ..errors import KilnError
+    from ..pictures import save_png
+
+    if args.sheet:
+        if any(args.sheet.resolve() == item.path.resolve() for item in dataset.items):
+            raise KilnError(f"{args.sheet} is one of the dataset's pictures: give the sheet another name.")
+        save_png(args.sheet, sheet.contact_sheet(dataset))
+    exported = report.export(dataset, args.export) if args.export else None
+    return Outcome(report.describe(dataset), report.as_json(dataset, exported))

@@ -1,0 +1,145 @@
+"""Flags that several commands share, and the objects that they stand for."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..cache.settings import CacheSettings, default_name
+from ..data.roots import clean_path
+from ..data.types import FRAME_EXTRACTIONS, Dataset, DatasetOptions
+from ..errors import KilnError
+from ..families.options import PRECISIONS, TINY_MODELS, VAE_PRECISIONS, VaeOptions
+from ..progress import Progress
+from ..requirements import MEDIA, MODELS, require
+from ..train.settings import TASKS
+
+if TYPE_CHECKING:
+    from ..families.model import Model
+
+_PARTS = {
+    "text_encoder": "Qwen3 for Anima, Qwen2.5-VL for HunyuanVideo 1.5",
+    "vae": "the family's VAE",
+    "glyph_encoder": "ByT5, for HunyuanVideo 1.5",
+    "vision_encoder": "SigLIP, for image-to-video",
+}
+
+
+def path(text: str) -> Path:
+    """Takes pasted Windows paths too, but a name that exists as typed is left alone."""
+    try:
+        cleaned = clean_path(text)
+    except KilnError as error:
+        raise ArgumentTypeError(str(error).rstrip(".")) from error
+    return Path(text) if cleaned != Path(text) and Path(text).exists() else cleaned
+
+
+def given(args: Namespace, settings: type) -> dict[str, Any]:
+    """The fields of a dataclass for which a flag of the same name was passed."""
+    return {f.name: value for f in fields(settings) if (value := getattr(args, f.name, None)) is not None}
+
+
+def home() -> Path:
+    """For what the command line keeps between runs: profiles, and caches that were given no folder."""
+    from platformdirs import user_cache_path
+
+    return user_cache_path("framekiln", appauthor=False)
+
+
+def add_model(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", required=True, help=f"a DiT file, a diffusers folder, or {' or '.join(TINY_MODELS)}")
+    for role, what in _PARTS.items():
+        group.add_argument(f"--{role.replace('_', '-')}", type=path, metavar="FILE", help=what)
+    group.add_argument(
+        "--tokenizers",
+        type=path,
+        metavar="DIR",
+        help="a ComfyUI folder, or one that holds the tokenizers' folders (default: the ComfyUI that holds the model)",
+    )
+    group.add_argument("--precision", choices=PRECISIONS, default="auto", help="auto is bf16 on GPUs that have it")
+    group.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1, mps, ...")
+
+
+def model_from(args: Namespace) -> "Model":
+    require("safetensors")
+    from ..families.opening import open_model
+
+    name = args.model if args.model in TINY_MODELS or Path(args.model).exists() else clean_path(args.model)
+    files = {role: getattr(args, role) for role in _PARTS if getattr(args, role)}
+    return open_model(name, files, tokenizers=_tokenizer_homes(args, Path(name)), precision=args.precision)
+
+
+def runnable_model(args: Namespace) -> "Model":
+    model = model_from(args)
+    require(*MEDIA, *MODELS)
+    return model
+
+
+def _tokenizer_homes(args: Namespace, model: Path) -> list[Path]:
+    if args.tokenizers:
+        return [args.tokenizers]
+    # A ComfyUI that holds the model or this pack, or else comfy-cli's.
+    places = [*model.absolute().parents, *Path(__file__).parents, Path.home() / "comfy/ComfyUI"]
+    places.append(Path.home() / "Documents/comfy/ComfyUI")
+    return [place for place in places if (place / "comfy/text_encoders").is_dir()]
+
+
+def add_dataset(parser: ArgumentParser) -> None:
+    parser.add_argument("source", type=path, metavar="SOURCE", help="a folder, or a kohya config or metadata file")
+    add = parser.add_argument_group("dataset (a config's own values win)").add_argument
+    add("--resolution", type=int, metavar="N", help="buckets have the area of this square (default: the model's)")
+    add("--frames", type=int, metavar="N", help="clip length (default: the model's)")
+    add("--trigger-word", metavar="WORD", help="goes first in every caption")
+    add("--batch-size", type=int, metavar="N")
+    add("--frame-extraction", choices=FRAME_EXTRACTIONS, help="which windows of a clip are used (default: head)")
+    add("--frame-stride", type=int, metavar="N", help="for slide")
+    add("--frame-sample", type=int, metavar="N", help="for uniform")
+    add("--allow-uncaptioned", action="store_true", help="go on even if no file has a caption")
+    add("--shuffle-tags", action="store_true")
+    add("--keep-tags", type=int, metavar="N", help="leading tags that are never shuffled or dropped")
+    add("--tag-dropout", type=float, metavar="RATE")
+    add("--caption-variants", type=int, metavar="N", help="captions cached per item when they vary (default: 8)")
+    add("--flip", action="store_true", help="also train on mirror images")
+    add("--alpha-mask", action="store_true", help="weight the loss by each picture's alpha")
+    add("--validation-split", type=float, metavar="SHARE", help="hold out this share for a validation loss")
+    add("--dataset-seed", type=int, default=0, metavar="S", help="for caption variants and the split")
+
+
+def dataset_from(args: Namespace, model: "Model", progress: Progress, memo_dir: Path | None = None) -> Dataset:
+    require(*MEDIA)
+    from ..data.load import load_dataset
+
+    model.family.require_training()
+    options = DatasetOptions(**given(args, DatasetOptions) | {"seed": args.dataset_seed})
+    return load_dataset(options, model.media, memo_dir=memo_dir, progress=progress)
+
+
+def add_vae(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("VAE").add_argument
+    add("--vae-precision", choices=VAE_PRECISIONS, default="auto")
+    add("--vae-tile", type=int, metavar="PIXELS", help="0 turns tiling off (default: the model's)")
+    add("--vae-patch-conv", action="store_true", help="convolve a few frames at a time: lossless, less memory")
+    add("--no-cudnn", action="store_true", help="turn cuDNN off while the VAE runs")
+
+
+def vae_from(args: Namespace) -> VaeOptions:
+    return VaeOptions(args.vae_precision, args.vae_tile, args.vae_patch_conv, not args.no_cudnn)
+
+
+def add_cache(parser: ArgumentParser, *, builds: bool = True) -> None:
+    add_dataset(parser)
+    add_model(parser)
+    add_vae(parser)
+    add = parser.add_argument_group("cache").add_argument
+    add("--cache-dir", type=path, metavar="DIR", help="default: a folder per dataset in your user cache folder")
+    add("--task", choices=TASKS, default="text", help="image-to-video adds each window's first frame as a condition")
+    parser.set_defaults(import_kohya=False, prune=False)
+    if builds:
+        add("--import-kohya", action="store_true", help="take sd-scripts' or musubi-tuner's cache files unless stale")
+        add("--prune", action="store_true", help="delete entries that this dataset and model no longer use")
+
+
+def cache_settings_from(args: Namespace) -> tuple[Path, CacheSettings]:
+    folder = args.cache_dir or home() / "caches" / default_name(args.source)
+    return folder, CacheSettings(vae_from(args), args.task == "image-to-video", args.import_kohya, args.prune)

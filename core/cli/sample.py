@@ -1,0 +1,84 @@
+"""Make pictures (PNG) or clips (MP4)."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ..accel.settings import METHODS, PRESETS, StepCacheSettings
+from ..sample.request import SOLVER_NAMES, Request
+from . import options
+from .display import Bars, Outcome
+
+if TYPE_CHECKING:
+    from ..families.model import Model
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--prompt", required=True)
+    parser.add_argument("--out", type=options.path, required=True, metavar="DIR", help="nothing in it is overwritten")
+    add_request(parser)
+    add = parser.add_argument_group("step cache").add_argument
+    add("--step-cache", choices=("off", *METHODS), help="default: off, or forecast with --budget or --preset")
+    add("--preset", choices=PRESETS, help="default: balanced")
+    add("--budget", type=int, metavar="N", help="the most steps that may be computed")
+    add("--threshold", type=float, help="MagCache's")
+    add("--max-skip", type=int, metavar="N", help="MagCache's")
+    add("--retention", type=float, metavar="SHARE", help="MagCache's")
+    add("--table", metavar="NAME", help="a published MagCache table, in place of a profile")
+    add("--recalibrate", action="store_true", default=None, help="compute in full and replace the profile")
+
+
+def add_request(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_vae(parser)
+    add = parser.add_argument_group("sampling (sizes, steps, CFG and shift default to the model's)").add_argument
+    add("--negative", metavar="PROMPT")
+    add("--seed", type=int, metavar="S")
+    for name in ("width", "height", "frames", "steps", "batch"):
+        add(f"--{name}", type=int, metavar="N")
+    add("--cfg", type=float)
+    add("--shift", type=float)
+    add("--solver", choices=SOLVER_NAMES)
+    add("--image", type=options.path, metavar="FILE", help="the first frame, for image-to-video")
+    add("--lora", type=options.path, action="append", default=[], metavar="FILE", help="may be repeated")
+    add("--lora-strength", type=float, action="append", default=[], metavar="X", help="one per --lora (default: 1)")
+    add("--profiles", type=options.path, metavar="DIR", help="step-cache profiles (default: in your user cache folder)")
+
+
+def prepare(args: Namespace) -> tuple["Model", Request]:
+    from ..errors import KilnError
+
+    request = Request(**options.given(args, Request) | {"vae": options.vae_from(args)})
+    if len(args.lora_strength) > len(args.lora):
+        raise KilnError("There are more --lora-strength values than --lora files: give at most one for each.")
+    model = options.runnable_model(args)
+    from ..data.pixels import open_picture
+
+    for file, strength in zip(args.lora, args.lora_strength + [1.0] * len(args.lora), strict=False):
+        model = model.with_lora(file, strength)
+    args.profiles = args.profiles or options.home() / "profiles"
+    return model, replace(request, start_image=open_picture(args.image)) if args.image else request
+
+
+def step_cache_from(args: Namespace) -> StepCacheSettings | None:
+    chosen = options.given(args, StepCacheSettings)
+    if args.step_cache == "off" or not (args.step_cache or chosen):
+        return None
+    implied = "magcache" if chosen.keys() & {"threshold", "max_skip", "retention", "table"} else "forecast"
+    return StepCacheSettings(args.step_cache or implied, **chosen)
+
+
+def run(args: Namespace, progress: Bars) -> Outcome:
+    step_cache = step_cache_from(args)
+    model, request = prepare(args)
+    from ..families.precision import pick_device
+    from ..files import require_writable
+    from ..sample.output import save_all
+    from ..sample.sampler import sample
+
+    require_writable(args.out)
+    model = replace(model, step_cache=step_cache)
+    result = sample(model, request, pick_device(args.device), profiles=args.profiles, progress=progress)
+    files = [str(file) for file in save_all(result.pixels, args.out, f"seed-{request.seed}", model.defaults.fps)]
+    fields = {"files": files, "steps": result.steps, "computed_steps": result.computed_steps, "seconds": result.seconds}
+    return Outcome("\n".join([result.describe(), *files]), fields | result.report.as_json())

@@ -1,0 +1,123 @@
+"""From a request to pictures or clips."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..accel.step_cache.profiles import ProfileFile
+from ..accel.step_cache.run import StepCacheRun
+from ..errors import KilnError
+from ..families import vae
+from ..families.base import Denoiser, Tensors
+from ..families.model import Model
+from ..families.precision import dtype_name
+from ..progress import Progress, silent
+from ..report import Report
+from . import schedule
+from .conditions import encode_conditions
+from .request import Request
+from .solvers import SOLVERS
+
+
+@dataclass(frozen=True)
+class Result:
+    pixels: Tensor
+    """[batch, frames, height, width, 3] in 0..1."""
+    latent: Tensor
+    """Raw, as a LATENT socket carries it."""
+    steps: int
+    computed_steps: int
+    seconds: float
+    """Of the denoising steps alone."""
+    report: Report
+
+    def describe(self) -> str:
+        summary = f"{self.computed_steps} of {self.steps} steps computed in {self.seconds:.2f} s"
+        return "\n".join([summary, *self.report.lines()])
+
+
+@torch.no_grad()
+def sample(
+    model: Model, request: Request, device: torch.device, *, profiles: Path | None = None, progress: Progress = silent
+) -> Result:
+    """`profiles` is the folder of step-cache profiles. Without one, nothing is looked up or saved."""
+    request, family, report = request.filled(model.defaults), model.family, Report()
+    assert request.frames and request.height and request.width and request.steps and request.shift
+    _check(model, request)
+    shape = family.latent_shape(model.blueprint("vae"), request.frames, request.height, request.width)
+    sigmas = schedule.sigmas(request.steps, request.shift)
+    file = ProfileFile(profiles, model.identity(family.denoiser_roles, loras=False), model.name) if profiles else None
+    cache = StepCacheRun(model.step_cache, sigmas, file, report)
+    conditions = encode_conditions(model, request, device, progress)
+
+    # Drawn as the host draws it, so that a seed means the same here and in KSampler.
+    noise = torch.randn(request.batch, *shape, generator=torch.Generator().manual_seed(request.seed))
+    with model.use(family.denoiser_roles, device, progress) as loaded:
+        report.engaged["precision"] = f"{dtype_name(loaded.dtype)} on {device}"
+        for lora in model.loras:
+            report.engaged[f"LoRA {lora.path.parent.name}/{lora.path.name}"] = lora.summary()
+        began = time.perf_counter()
+        latent = denoise(family.denoiser(loaded, report), conditions, noise.to(device), request, cache, progress).cpu()
+        seconds = time.perf_counter() - began
+    _require_finite(
+        latent, f"The diffusion model {model.name}", "set its precision to fp32, or lower the LoRA strength"
+    )
+    cache.finish()
+
+    with model.use(["vae"], device, progress, precision=request.vae.precision) as loaded:
+        clips = []
+        for done, row in enumerate(latent.split(1)):
+            progress("Decoding", done, len(latent))
+            clips.append(vae.decode(model, loaded, row, request.vae, partial(progress, "Decoding", done, len(latent))))
+    pixels = torch.stack(clips)
+    _require_finite(pixels, "The VAE", "set the VAE's precision to fp32")
+    return Result(pixels, model.to_raw(latent), request.steps, cache.computed_steps, seconds, report)
+
+
+def denoise(
+    denoiser: Denoiser,
+    conditions: Sequence[Tensors],
+    noise: Tensor,
+    request: Request,
+    cache: StepCacheRun,
+    progress: Progress = silent,
+) -> Tensor:
+    """The two guidance branches are separate calls: prompts of unequal length then need no mask."""
+    prepared, sigmas = [denoiser.prepare([condition]) for condition in conditions], cache.sigmas
+
+    def branches(x: Tensor, step: int) -> list[Tensor]:
+        sigma, following = (torch.full((len(x),), level, device=x.device) for level in sigmas[step : step + 2])
+        return [
+            denoiser(x, sigma, context, next_sigma=following, around=partial(cache.blocks, step, [branch]))
+            for branch, context in enumerate(prepared)
+        ]
+
+    def velocity(x: Tensor, step: int) -> Tensor:
+        progress("Sampling", step, len(sigmas) - 1)
+        wanted, *unwanted = cache.velocities(step, "prompts", x, partial(branches, x, step))
+        guided = unwanted[0] + (wanted - unwanted[0]) * request.cfg if unwanted else wanted
+        cache.observe(step, x, guided)
+        return guided
+
+    return SOLVERS[request.solver](velocity, noise, sigmas)
+
+
+def _check(model: Model, request: Request) -> None:
+    family = model.family
+    family.require_prompt_sampling()
+    if not family.video and request.frames != 1:
+        raise KilnError(f"{family.title} makes pictures, but {request.frames} frames were asked for: set frames to 1.")
+    if request.start_image is not None and not family.start_roles:
+        raise KilnError(f"{family.title} takes no start image: leave it out.")
+    start_roles = family.start_roles if request.start_image is not None else ()
+    model.check([*family.denoiser_roles, *family.text_roles, "vae", *start_roles])
+
+
+def _require_finite(values: Tensor, maker: str, remedy: str) -> None:
+    if not values.isfinite().all():
+        raise KilnError(f"{maker} gave NaN or infinite values, so nothing was saved: {remedy}.")

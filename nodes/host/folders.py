@@ -1,0 +1,98 @@
+"""The host's folders, and which of them a workflow may touch."""
+
+import os
+import re
+from pathlib import Path
+
+import folder_paths
+
+from ...core.data.roots import Roots, clean_path
+from ...core.errors import KilnError
+from ...core.families.options import TINY_MODELS
+
+_EXAMPLE_DATASETS = Path(__file__).resolve().parents[2] / "assets" / "datasets"
+_ADD_A_ROOT = (
+    "move it under ComfyUI's datasets folder, or add its folder as `datasets:` in extra_model_paths.yaml and restart"
+)
+_UNSAFE_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*\ud800-\udfff]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.I)
+_MAX_NAME_BYTES = 200
+
+
+def model_files(kind: str) -> list[str]:
+    return folder_paths.get_filename_list(kind)
+
+
+def model_file(kind: str, name: str) -> Path:
+    """Only what the host lists, even where a link feeds the input and the host's own check does not run."""
+    path = folder_paths.get_full_path(kind, name) if name in model_files(kind) else None
+    if path is None:
+        raise KilnError(f"{name} is not in {' or '.join(folder_paths.get_folder_paths(kind))}: choose a listed file.")
+    return Path(path)
+
+
+def model_folders() -> dict[str, Path | str]:
+    """The tiny models, and the model folders one or two levels under models/diffusers."""
+    found: dict[str, Path | str] = {name: name for name in TINY_MODELS}
+    for root in map(Path, folder_paths.get_folder_paths("diffusers")):
+        for pattern in ("*/transformer", "*/*/transformer", "*/sana_dit", "*/*/sana_dit"):
+            for marker in sorted(root.glob(pattern)):
+                found.setdefault(marker.parent.relative_to(root).as_posix(), marker.parent)
+    return found
+
+
+def stamp(*paths: Path | str | None) -> str:
+    """Changes when one of the files does, or one up to two levels inside a folder."""
+    roots = [Path(path) for path in paths if path]
+    files = [file for root in roots for file in ([*root.glob("*"), *root.glob("*/*")] if root.is_dir() else [root])]
+    return repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files) if file.is_file()])
+
+
+def tokenizer_homes() -> list[Path]:
+    return [Path(folder_paths.__file__).parent, *map(Path, folder_paths.get_folder_paths("text_encoders"))]
+
+
+def _data_folders() -> list[Path]:
+    known = "datasets" in folder_paths.folder_names_and_paths
+    datasets = folder_paths.get_folder_paths("datasets") if known else []
+    folders = [*datasets, folder_paths.get_input_directory(), folder_paths.get_output_directory()]
+    return [*map(Path, folders), _EXAMPLE_DATASETS]
+
+
+def data_roots() -> Roots:
+    return Roots([*_data_folders(), caches()], _ADD_A_ROOT)
+
+
+def data_path(text: str) -> Path:
+    """A relative path is looked for under each data folder in turn."""
+    path, roots, folders = clean_path(text), data_roots(), _data_folders()
+    if path.is_absolute():
+        return roots.check(path)
+    candidates = [folder / path for folder in folders]
+    return roots.check(next((c for c in candidates if roots.allows(c) and os.path.lexists(c)), candidates[0]))
+
+
+def caches() -> Path:
+    return Path(folder_paths.get_output_directory(), "framekiln", "cache")
+
+
+def profiles() -> Path:
+    return Path(folder_paths.get_output_directory(), "framekiln", "profiles")
+
+
+def runs() -> Path:
+    """The stock LoRA loaders list what lies here."""
+    return Path(folder_paths.get_output_directory(), "loras")
+
+
+def named(parent: Path, name: str, what: str, inside: tuple[str, ...] = ()) -> Path:
+    """The entry `name` of `parent`, provided that neither it nor the names `inside` it lead anywhere else."""
+    name = name.strip()
+    if not name or _UNSAFE_NAME.search(name) or len(name.encode()) > _MAX_NAME_BYTES:
+        raise KilnError(
+            f"The {what} {name[:80]!r} cannot name a file in {parent}: use a short name without "
+            '< > : " / \\ | ? * and with no dot at either end.'
+        )
+    roots = Roots([parent], f"choose another {what}")
+    for part in ("", *inside):
+        roots.check(parent / name / part)
+    return parent / name

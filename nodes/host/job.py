@@ -1,0 +1,48 @@
+"""Running inside the host: its device, its progress bar and its cancel button."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+import torch
+
+from ...core.errors import explained
+from ...core.requirements import require
+
+
+class Bar:
+    """A Progress."""
+
+    def __init__(self) -> None:
+        self._bar = comfy.utils.ProgressBar(1)
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()  # The bar's own check is throttled.
+        self._bar.update_absolute(done, max(1, total))
+
+    def preview(self, picture: Any) -> None:
+        self._bar.update_absolute(self._bar.current, None, ("JPEG", picture, 512))
+
+
+@contextmanager
+def job(*packages: str) -> Iterator[Bar]:
+    """For a node that needs no device."""
+    require(*packages)
+    with explained():
+        yield Bar()
+
+
+@contextmanager
+def device_job(*packages: str) -> Iterator[tuple[torch.device, Bar]]:
+    """The host's own models leave the GPU first, as its memory manager cannot see ours."""
+    with job(*packages) as bar:
+        device = comfy.model_management.get_torch_device()
+        try:
+            if device.type != "cpu":
+                comfy.model_management.unload_all_models()
+                comfy.model_management.soft_empty_cache()
+            yield device, bar
+        finally:
+            comfy.model_management.soft_empty_cache()

@@ -1,0 +1,156 @@
+"""A real ComfyUI on loopback, with this checkout as a custom node and its own scratch folders."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from oracles import REPO
+
+_WORKSPACE = Path.home() / ("comfy" if sys.platform == "linux" else "Documents/comfy") / "ComfyUI"
+COMFYUI = Path(os.environ.get("COMFYUI_PATH") or _WORKSPACE)
+QUIET = {"DO_NOT_TRACK": "1", "COMFY_NO_TELEMETRY": "1", "COMFY_NO_UPDATE_CHECK": "1", "HF_HUB_OFFLINE": "1"}
+PACK = "ComfyUI-Framekiln"
+
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def host_python():
+    homes = [folder / name for folder in (COMFYUI, COMFYUI.parent) for name in (".venv", "venv")]
+    pythons = [home / tail for home in homes for tail in ("bin/python", "Scripts/python.exe")]
+    return next((python for python in pythons if python.exists() and (COMFYUI / "main.py").exists()), None)
+
+
+def host_command(script, hidden=()):
+    """Runs a script in the host's environment, which is never changed.
+
+    What the pack adds to a ComfyUI is borrowed from this environment, behind the host's own packages.
+    Importing a package named in `hidden` fails.
+    """
+    prelude = (
+        "import runpy, sys\n"
+        f"sys.path.insert(0, {str(COMFYUI)!r}); sys.path.append({sysconfig.get_path('purelib')!r})\n"
+        f"sys.modules.update(dict.fromkeys({list(hidden)!r}))\n"
+        "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    return [str(host_python()), "-P", "-c", prelude, str(script)]
+
+
+class Failure(Exception):
+    """A workflow was refused, failed or was interrupted."""
+
+
+class Server:
+    def __init__(self, base, hidden=(), pack=REPO):
+        self.base, self.log = base, base / "server.log"
+        for folder in ("custom_nodes", "datasets", "input", "output", "user"):
+            (base / folder).mkdir(parents=True, exist_ok=True)
+        if not (base / "custom_nodes" / PACK).exists():
+            (base / "custom_nodes" / PACK).symlink_to(pack, target_is_directory=True)
+        (base / "custom_nodes" / "probe_nodes.py").write_bytes((Path(__file__).parent / "probe_nodes.py").read_bytes())
+        with socket.socket() as spare:
+            spare.bind(("127.0.0.1", 0))
+            self.port = spare.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        flags = ["--cpu", "--listen", "127.0.0.1", "--port", str(self.port), "--disable-api-nodes"]
+        flags += ["--base-directory", str(base), "--database-url", f"sqlite:///{base / 'user' / 'comfyui.db'}"]
+        with self.log.open("wb") as log:
+            command = [*host_command(COMFYUI / "main.py", hidden), *flags]
+            self.process = subprocess.Popen(command, cwd=base, stdout=log, stderr=log, env=os.environ | QUIET)
+
+    def __enter__(self):
+        try:
+            self.until(self._is_up, 240)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+
+    def _is_up(self):
+        try:
+            return self.call("/system_stats")
+        except OSError:
+            return None
+
+    def until(self, condition, seconds=300):
+        deadline = time.monotonic() + seconds
+        while not (result := condition()):
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()[-3000:]
+            time.sleep(0.05)
+        return result
+
+    def call(self, route, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
+        with _OPENER.open(request, timeout=120) as response:
+            return json.loads(response.read() or "null")
+
+    def queue(self, graph, **extras):
+        try:
+            reply = self.call("/prompt", {"prompt": graph, **extras})
+        except urllib.error.HTTPError as error:
+            raise Failure(error.read().decode()) from None
+        if reply["node_errors"]:
+            raise Failure(json.dumps(reply["node_errors"]))
+        return reply["prompt_id"]
+
+    def result(self, prompt_id, seconds=300):
+        """Each node's shown output, by node id."""
+        entry = self.until(lambda: self.call(f"/history/{prompt_id}").get(prompt_id), seconds)
+        for kind, details in entry["status"]["messages"]:
+            if kind == "execution_interrupted":
+                raise Failure("interrupted")
+            if kind == "execution_error":
+                raise Failure(f"{details['exception_message']}\n{''.join(details['traceback'][-4:])}")
+        return entry["outputs"]
+
+    def run(self, graph, seconds=300):
+        return self.result(self.queue(graph), seconds)
+
+    def cancel(self):
+        self.call("/interrupt", {})
+
+    def comfy_run(self, graph):
+        """Through comfy-cli. Returns the finished job's outputs."""
+        file = self.base / "workflow.json"
+        file.write_text(json.dumps(graph))
+        command = [str(Path(sysconfig.get_path("scripts"), "comfy")), "--skip-prompt", "--where", "local", "run"]
+        command += [
+            "--workflow",
+            str(file),
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(self.port),
+            "--wait",
+            "--timeout",
+            "300",
+        ]
+        done = subprocess.run(
+            command, cwd=self.base, env=os.environ | QUIET, capture_output=True, text=True, timeout=400
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return self.result(list(self.call("/history"))[-1])
+
+
+def node(kind, **inputs):
+    return {"class_type": kind, "inputs": inputs}
+
+
+def example(name):
+    return json.loads((REPO / "example_workflows" / "api" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def find(graph, kind):
+    """The id of the graph's first node of this kind."""
+    return next(key for key, entry in graph.items() if entry["class_type"] == kind)
