@@ -1,0 +1,1 @@
+"""Fast paths, each beside its torch reference, and the gate that checks them. Imports nothing of core."""
