@@ -1,0 +1,1 @@
+"""SANA-WM: a picture, a prompt and a camera path become a walk through that scene."""

@@ -1,0 +1,94 @@
+"""Finding the parts in either published folder: diffusers', and the streaming release's. Reads no weights."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ...errors import KilnError
+from ...weights.blueprint import Blueprint
+from ...weights.checkpoint import Checkpoint, read_config
+from ..tokenizers import TokenizerFolder
+from .convert import MODE_KEY
+from .parts import DIFFUSERS_CLASS, DIT, PARTS, REFINER_ROLES
+from .settings import MODES
+
+PICKLE = "sana_dit/model.pt"
+CONVERTED = "sana_dit/model.safetensors"
+
+_STREAMING_HOMES = {
+    "text_encoder": "gemma-2-2b-it",
+    "vae": "ltx2_causal_vae",
+    "refiner": "refiner_diffusers/transformer",
+    "refiner_connectors": "refiner_diffusers/connectors",
+    "refiner_text_encoder": "gemma3_12b",
+}
+"""The release has no Gemma-2. That name is for a copy which the user puts beside the rest."""
+
+
+def is_model_folder(folder: Path) -> bool:
+    config = folder / "transformer/config.json"
+    return (folder / "sana_dit").is_dir() or (
+        config.is_file() and read_config(config).get("_class_name") == DIFFUSERS_CLASS
+    )
+
+
+def unconverted(folder: Path) -> Path | None:
+    """The streaming pickle, if the folder has no DiT in a form that can be loaded."""
+    return folder / PICKLE if (folder / PICKLE).is_file() and not (folder / CONVERTED).is_file() else None
+
+
+def open_folder(folder: Path, dit: Path | None = None, *, refiner: bool = True) -> dict[str, Blueprint]:
+    """Every part that is there, by role. `dit` is the converted file, if it was written somewhere else.
+
+    Without `refiner` its folders are not opened, so a run that needs none is not stopped by half a download.
+    """
+    found = {"dit": _dit(folder, dit)}
+    for role, part in PARTS.items():
+        if role != "dit" and (refiner or role not in REFINER_ROLES):
+            homes = (folder / _STREAMING_HOMES[role], folder / part.subfolder)
+            if home := next((home for home in homes if home.is_dir()), None):
+                found[role] = part.from_folder(Checkpoint.open(home), read_config(home / "config.json"))
+    return found
+
+
+def _dit(folder: Path, file: Path | None) -> Blueprint:
+    part = PARTS["dit"]
+    if file is None:
+        if (folder / CONVERTED).is_file():
+            file = folder / CONVERTED
+        elif (home := folder / part.subfolder).is_dir():
+            return part.from_folder(Checkpoint.open(home), read_config(home / "config.json"))
+        elif (folder / PICKLE).is_file():
+            raise KilnError(f"{folder / PICKLE} is a pickled training checkpoint: convert it to {CONVERTED} first.")
+        else:
+            raise KilnError(f"{folder} has neither {part.subfolder} nor {PICKLE}: download the whole folder.")
+    if blueprint := part.from_file(Checkpoint.open(file)):
+        return blueprint
+    raise KilnError(f"{file} does not hold a {DIT}: delete it and convert {PICKLE} again.")
+
+
+def find_tokenizers(blueprints: Mapping[str, Blueprint], parents: Sequence[Path] = ()) -> dict[str, TokenizerFolder]:
+    """For each text encoder that is there: among its own files, in a `tokenizer` folder beside it, or in `parents`."""
+    wanted = {
+        "text_encoder": ("tokenizer", "gemma2_tokenizer"),
+        "refiner_text_encoder": ("refiner_tokenizer", "gemma3_tokenizer"),
+    }
+    found = {}
+    for role, (key, shared_name) in wanted.items():
+        if role in blueprints:
+            path = blueprints[role].checkpoint.path
+            home = path if path.is_dir() else path.parent
+            # Gemma-2's and Gemma-3's vocabularies differ, so only an encoder's own folder is trusted without a name.
+            own = [folder for folder in (home, path.with_name("tokenizer")) if (folder / "tokenizer.json").is_file()]
+            if own and (path.is_dir() or path.name == "model.safetensors"):
+                found[key] = TokenizerFolder((own[0].name,), (own[0].parent,))
+            else:
+                found[key] = TokenizerFolder((shared_name,), (path.parent, *parents))
+    return found
+
+
+def likely_mode(dit: Blueprint) -> str:
+    """From a converted file's metadata, or else from the names of the file and its folder."""
+    if (noted := dit.checkpoint.metadata.get(MODE_KEY)) in MODES:
+        return str(noted)
+    names = "/".join(dit.checkpoint.path.absolute().parts[-2:]).lower()
+    return "streaming" if "stream" in names or "sana_dit" in names else "bidirectional"

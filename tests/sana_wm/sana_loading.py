@@ -1,0 +1,31 @@
+import torch
+
+from framekiln.core.families.base import Loaded
+from framekiln.core.families.sana_wm.camera import CameraPath
+from framekiln.core.families.sana_wm.folders import find_tokenizers
+from framekiln.core.families.sana_wm.parts import check_fit
+from framekiln.core.families.sana_wm.prompt import encode_negative, encode_prompt
+from framekiln.core.families.sana_wm.settings import WorldSettings
+from framekiln.core.families.sana_wm.shot import Shot
+from framekiln.core.families.sana_wm.start import encode_start
+
+PROMPT, NEGATIVE, FOV = "A path through a pine forest.", "blurry", 64.0
+
+
+def load(blueprints, dtype=torch.float32, device="cpu"):
+    check_fit(blueprints)
+    nets = {role: blueprint.load(dtype, torch.device(device)) for role, blueprint in blueprints.items()}
+    tokenizers = {name: folder.tokenizer for name, folder in find_tokenizers(blueprints).items()}
+    return Loaded(nets, torch.device(device), dtype, tokenizers)
+
+
+def only(loaded, *roles):
+    return Loaded({role: loaded.nets[role] for role in roles}, loaded.device, loaded.dtype, loaded.tokenizers)
+
+
+def make_shot(loaded, picture, actions, **options):
+    """Each step is given only the networks that it says it needs."""
+    settings, text = WorldSettings(**{"width": 96, "height": 64, "seed": 3} | options), only(loaded, "text_encoder")
+    start = encode_start(only(loaded, "vae"), picture, settings)
+    negative = encode_negative(text, NEGATIVE) if settings.guided else None
+    return Shot(settings, CameraPath.from_actions(actions, FOV), start, encode_prompt(text, PROMPT), negative)
