@@ -1,14 +1,24 @@
 """Encode a dataset's latents and text. Only what changed is encoded again."""
 
+import signal
+import threading
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..progress import Progress
+from ..requirements import require
 from . import options
 from .display import Bars, Outcome
 
 if TYPE_CHECKING:
+    import torch
+
     from ..cache.index import Cache
     from ..families.model import Model
+    from ..train.ranks import Ranks
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,19 +26,58 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, progress: Bars) -> Outcome:
-    cache = build(args, options.runnable_model(args), progress)
-    return Outcome(cache.describe(), as_json(cache))
+    with launched(args, progress) as job:
+        cache = build(args, options.runnable_model(args), job)
+    return Outcome(cache.describe(), as_json(cache)) if job.ranks.writes else Outcome("", {})
 
 
-def build(args: Namespace, model: "Model", progress: Bars) -> "Cache":
-    from ..cache.builder import build_cache
+@dataclass(frozen=True)
+class Job:
+    ranks: "Ranks"
+    device: "torch.device"
+    progress: Progress
+
+
+@contextmanager
+def launched(args: Namespace, bars: Bars) -> Iterator[Job]:
+    """Alone or under torchrun, where only the first rank shows anything.
+
+    Ctrl-C or SIGTERM cancels at the next call of `progress`, so never halfway through a step or a save. A second
+    Ctrl-C does not wait.
+    """
+    require("safetensors")
+    from ..train.ranks import joined
+
+    signals: list[int] = []
+
+    def remember(number: int, frame: object) -> None:
+        signals.append(number)
+        if ranks.count == 1 and signals.count(signal.SIGINT) > 1:
+            raise KeyboardInterrupt
+
+    def progress(stage: str, done: int, total: int) -> None:
+        if signals:
+            raise KeyboardInterrupt
+        if ranks.writes:
+            bars(stage, done, total)
+
+    with ExitStack() as handlers, joined(args.device) as (ranks, device):
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                handlers.callback(signal.signal, number, signal.signal(number, remember))
+        args.json = args.json and ranks.writes
+        yield Job(ranks, device, progress)
+
+
+def build(args: Namespace, model: "Model", job: Job) -> "Cache":
     from ..data.report import describe
-    from ..families.precision import pick_device
+    from ..train.sharding import build_together
 
-    (folder, settings), device = options.cache_settings_from(args), pick_device(args.device)
-    dataset = options.dataset_from(args, model, progress, folder / "probes")
-    print(describe(dataset))  # Before the long part, while there is still time to stop it.
-    return build_cache(model, dataset, folder, device, settings, progress=progress)
+    folder, settings = options.cache_settings_from(args)
+    dataset = options.dataset_from(args, model, job.progress, folder / "probes")
+    if job.ranks.writes:
+        print(describe(dataset))  # Before the long part, while there is still time to stop it.
+    return build_together(model, dataset, folder, job.device, settings, job.ranks, job.progress)
 
 
 def as_json(cache: "Cache") -> dict[str, Any]:

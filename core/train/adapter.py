@@ -1,4 +1,4 @@
-"""A PEFT LoRA on a loaded DiT, for the length of a run."""
+"""A PEFT adapter on a loaded DiT, for the length of a run."""
 
 import re
 from collections.abc import Iterator
@@ -9,31 +9,38 @@ import torch
 from torch import Tensor, nn
 
 from ..families.base import Family
-from ..weights.lora import kohya_tensors
+from ..weights.lora import host_modules, kohya_tensors
+from .layers import chosen_layers
 from .settings import TrainSettings
 
 _NAME = "default"
+_ZERO = ("up", "lokr_w2", "lokr_w2_a", "hada_w2_a")
+"""One factor of each kind starts at zero, so that training starts from the base model."""
 
 
 class Adapter:
-    def __init__(self, family: Family, layers: dict[str, Any], alpha: float) -> None:
+    def __init__(self, family: Family, layers: dict[str, dict[str, nn.Parameter]], settings: TrainSettings) -> None:
+        assert settings.alpha and settings.rank
+        self.kind, self.alpha, self.rank = settings.adapter, settings.alpha, settings.rank
+        self.layers = layers
+        """Each layer's factors. Layers that the host fuses share LoKr's right matrix."""
         self._host_naming = family.parts["dit"].lora_namings[0]
-        self._alpha = alpha
-        self._pairs = {path: (layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight) for path, layer in layers.items()}
-        self.parameters: dict[str, nn.Parameter] = {}
-        for path, (down, up) in self._pairs.items():
-            self.parameters |= {f"{path}.down": down, f"{path}.up": up}
+        names = {factor: f"{path}.{name}" for path, factors in layers.items() for name, factor in factors.items()}
+        self.parameters = {name: factor for factor, name in names.items()}
 
     def export(self) -> dict[str, Tensor]:
-        """As the host's LoRA loader reads it."""
-        pairs = {path: (down.detach().cpu(), up.detach().cpu()) for path, (down, up) in self._pairs.items()}
-        return kohya_tensors(pairs, self._alpha, self._host_naming)
+        """As the host's LoRA loader reads it. Later steps don't change it."""
+        layers = {
+            path: {name: factor.detach().to("cpu", copy=True) for name, factor in factors.items()}
+            for path, factors in self.layers.items()
+        }
+        return kohya_tensors(layers, self.alpha, self.rank, self._host_naming)
 
 
 @contextmanager
 def attached(family: Family, dit: nn.Module, settings: TrainSettings, device: torch.device) -> Iterator[Adapter]:
     """Afterwards the DiT has its own layers back, whatever happened."""
-    originals = {path: layer for path, layer in dit.named_modules() if re.fullmatch(family.lora_layers, path)}
+    originals = {path: dit.get_submodule(path) for path in chosen_layers(family, dit, settings)}
     try:
         yield _attach(family, dit, list(originals), settings, device)
     finally:
@@ -44,21 +51,49 @@ def attached(family: Family, dit: nn.Module, settings: TrainSettings, device: to
 
 @torch.inference_mode(False)
 def _attach(family: Family, dit: nn.Module, paths: list[str], settings: TrainSettings, device: torch.device) -> Adapter:
-    from peft import LoraConfig, inject_adapter_in_model
+    from peft import inject_adapter_in_model
 
-    assert settings.rank and settings.alpha
-    config = LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=family.lora_layers)
     with torch.random.fork_rng(devices=[]):
-        inject_adapter_in_model(config, dit, _NAME)
+        inject_adapter_in_model(_config(settings, "|".join(map(re.escape, paths))), dit, _NAME)
+    modules = host_modules(paths, family.parts["dit"].lora_namings[0])
+    first_of = {path: members[0] for members in modules.values() for path in members}
     generator = torch.Generator().manual_seed(settings.seed)
-    layers: dict[str, Any] = {path: dit.get_submodule(path) for path in paths}
-    for layer in layers.values():
-        # In fp32 whatever the base is, and from the run's own seed. Autocast lowers them for the products.
-        down, up = layer.lora_A[_NAME], layer.lora_B[_NAME]
-        bound = down.in_features**-0.5
-        down.weight = nn.Parameter(
-            torch.empty(down.weight.shape).uniform_(-bound, bound, generator=generator).to(device)
-        )
-        up.weight = nn.Parameter(torch.zeros(up.weight.shape, device=device))
+    made: dict[tuple[str, str], nn.Parameter] = {}
+    layers: dict[str, dict[str, nn.Parameter]] = {path: {} for path in paths}
+    for path in paths:
+        layer: Any = dit.get_submodule(path)
         layer.cast_input_dtype_enabled = False
-    return Adapter(family, layers, settings.alpha)
+        # In fp32 whatever the base is, and from the run's own seed. Autocast lowers them for the products.
+        for name, (holder, attribute) in _slots(layer, settings.adapter).items():
+            key = (first_of[path] if name.startswith("lokr_w2") else path, name)
+            if key not in made:
+                made[key] = nn.Parameter(_initial(name, getattr(holder, attribute).shape, generator).to(device))
+            holder.register_parameter(attribute, made[key])
+            layers[path][name] = made[key]
+    return Adapter(family, layers, settings)
+
+
+def _config(settings: TrainSettings, targets: str) -> Any:
+    from peft import LoHaConfig, LoKrConfig, LoraConfig
+
+    shared = {"r": settings.rank, "target_modules": targets}
+    if settings.adapter == "lokr":
+        return LoKrConfig(alpha=settings.alpha, decompose_factor=settings.lokr_factor or -1, **shared)
+    if settings.adapter == "loha":
+        return LoHaConfig(alpha=settings.alpha, **shared)
+    return LoraConfig(lora_alpha=settings.alpha, **shared)
+
+
+def _slots(layer: Any, kind: str) -> dict[str, tuple[nn.Module, str]]:
+    """The module and attribute under which PEFT keeps each factor."""
+    if kind == "lora":
+        return {"down": (layer.lora_A[_NAME], "weight"), "up": (layer.lora_B[_NAME], "weight")}
+    return {name: (holder, _NAME) for name in layer.adapter_layer_names if _NAME in (holder := getattr(layer, name))}
+
+
+def _initial(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """LoKr's left matrix and LoHa's first product have entries of variance 1, so all kinds take a LoRA's rate."""
+    if name in _ZERO:
+        return torch.zeros(shape)
+    bound = {"lokr_w1": 3**0.5, "hada_w1_b": 3**0.5, "hada_w1_a": (3 / shape[1]) ** 0.5}.get(name, shape[1] ** -0.5)
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)

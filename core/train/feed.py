@@ -1,8 +1,10 @@
 """The batch for any position in a run. It follows from the seed and the position alone, so a resume needs no
 saved random state."""
 
+import math
 import random
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -47,9 +49,23 @@ class Feed:
         batch = self._reader.read(entries, rng, self._settings.caption_dropout, epoch)
         return Draw(batch.pinned() if self.pinned else batch, _generator(rng), epoch)
 
-    def validation(self) -> Iterator[Draw]:
-        """The same captions and noise every time, so that losses compare."""
-        for place, entry in enumerate(self.held_out):
+    def largest(self) -> Iterator[Draw]:
+        """A batch as large as the largest of an epoch, unless all items have one shape."""
+        samples: Counter[tuple[object, ...]] = Counter()
+        examples = {}
+        for entry in self.training:
+            item = entry.item
+            samples[shape := (item.group, item.bucket, item.frames, item.batch_size)] += item.repeats
+            examples[shape] = entry
+        if len(examples) > 1:
+            batches = [[entry] * min(entry.item.batch_size, samples[shape]) for shape, entry in examples.items()]
+            entries = max(batches, key=lambda rows: len(rows) * rows[0].item.frames * math.prod(rows[0].item.bucket))
+            rng = random.Random("largest")
+            yield Draw(self._reader.read(entries, rng), _generator(rng), 0)
+
+    def validation(self, share: tuple[int, int] = (0, 1)) -> Iterator[Draw]:
+        """The same captions and noise every time, so that losses compare. `share` is (rank, ranks)."""
+        for place, entry in list(enumerate(self.held_out))[share[0] :: share[1]]:
             rng = random.Random(f"validation {place}")
             yield Draw(self._reader.read([entry], rng), _generator(rng), 0)
 

@@ -1,10 +1,9 @@
 """A training run from start to end, as a stream of events. The node and the command line only display them."""
 
-import math
-import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import ExitStack, closing
-from itertools import islice
+from dataclasses import astuple
+from functools import partial
 
 import torch
 
@@ -12,20 +11,23 @@ from ..cache.index import Cache
 from ..errors import KilnError
 from ..families.model import Model
 from ..families.precision import dtype_name
-from ..files import write_bytes
-from ..prefetch import prefetched
 from ..progress import Progress, silent
 from ..report import Report
+from ..weights.factors import TITLES
 from .adapter import attached
-from .feed import Draw, Feed
-from .metadata import describe_run, lora_bytes
-from .objective import learning_rate
-from .run import Event, Run
+from .board import Board
+from .chores import Chores, chores_at
+from .feed import Feed
+from .keeper import Keeper
+from .metadata import describe_run
+from .plan import plan_run
+from .previews import Previews
+from .ranks import Ranks
+from .run import Event, Run, best_validation
+from .session import Session
 from .settings import TrainSettings
+from .start import load_start
 from .trainer import Trainer
-
-MAX_BAD_STEPS = 5
-"""So many non-finite steps in a row end the run."""
 
 
 def train(
@@ -36,111 +38,87 @@ def train(
     device: torch.device,
     report: Report,
     progress: Progress = silent,
+    ranks: Ranks | None = None,
 ) -> Generator[Event, None, None]:
-    """Starts or continues `run`. However it ends, even by closing the generator, the last finished step is saved."""
-    model.family.require_training()
+    """Starts or continues `run`. However it ends, even by closing the generator, the last finished step is saved.
+
+    Of several ranks only the first touches `run`.
+    """
+    ranks = ranks or Ranks()
+    plan = plan_run(model, settings, ranks.count)
+    settings = plan.settings
     if cache.settings.start_frames != (settings.task == "image-to-video"):
-        raise ValueError(f"The cache was not built for the task {settings.task}.")
-    settings, roles = settings.filled(model.defaults), model.family.denoiser_roles
-    model.check(roles)
+        raise KilnError(f"The cache in {cache.store.folder} was not built for the task {settings.task}: build it so.")
+    if len(set(ranks.gather(plan.digest(cache.digest)))) > 1:
+        raise KilnError("The ranks have different data, models or settings: give every machine the same ones.")
     feed = Feed(cache, settings, device)
     with ExitStack() as stack:
-        stack.enter_context(run.locked())
-        started = run.claim(settings, {"name": model.name, "identity": model.identity(roles)}, cache.digest)
-        first = run.saved_step()
-        run.rewind(first)
-        if first == settings.steps and run.lora.exists():
+        started, standing = "", None
+        if ranks.writes:
+            stack.enter_context(run.locked())
+            started = run.claim(plan.record(), plan.model, cache.digest)
+            standing = _rewind(run, settings, feed)
+        first, due, finished = ranks.gather(standing)[0]
+        if finished:
             report.note(f"The run had already reached step {first}: raise the steps to train on.")
+            _note_best(report, run, ranks)
             return
-        loaded = stack.enter_context(model.use(roles, device, progress))
+
+        previews = None
+        if ranks.writes and settings.preview_prompts:
+            previews = Previews(model, cache, settings, device)
+            previews.encode(partial(progress, "Encoding preview prompts", 0, 1))
+        loaded = stack.enter_context(model.use(model.family.denoiser_roles, device, progress))
         adapter = stack.enter_context(attached(model.family, loaded.nets["dit"], settings, device))
         denoiser = model.family.denoiser(loaded, report, checkpointing=settings.gradient_checkpointing)
-        trainer = Trainer(denoiser, adapter, settings)
+        trainer = Trainer(denoiser, adapter, settings, ranks)
         if first:
-            trainer.restore(first, run.read_state())
+            trainer.restore(first, ranks.share(run.read_state() if ranks.writes else {}))
             report.note(f"Continued from step {first}.")
-        _describe(report, trainer, feed)
-        session = _Session(run, trainer, feed, describe_run(model, cache, settings, run.folder.name, started), report)
-        try:
-            yield from session.events(progress)
-        finally:
-            if trainer.consistent and (trainer.step > session.saved or (trainer.step and not run.lora.exists())):
-                session.save(keep=False)
+        elif plan.start:
+            load_start(adapter, plan.start)
+            report.note(f"Started from {plan.start.path.name}.")
+        _describe(report, model, trainer, feed)
+        keeper = None
+        if ranks.writes:
+            board = stack.enter_context(closing(Board(run, first, report)))
+            metadata = describe_run(model, cache, settings, run.folder.name, started)
+            keeper = Keeper(run, trainer, board, metadata, feed.batches_per_epoch)
+        yield from Session(run, trainer, feed, keeper, previews, report, progress).events(Chores(*due))
+        _note_best(report, run, ranks)
 
 
-class _Session:
-    """The stretch of a run that one call covers."""
-
-    def __init__(self, run: Run, trainer: Trainer, feed: Feed, metadata: dict[str, str], report: Report) -> None:
-        self.run, self.trainer, self.feed, self.metadata, self.report = run, trainer, feed, metadata, report
-        self.settings = trainer.settings
-        self.saved = trainer.step
-        self.bad_steps = 0
-
-    def events(self, progress: Progress) -> Iterator[Event]:
-        settings, trainer = self.settings, self.trainer
-        positions = range(trainer.step * settings.accumulation, settings.steps * settings.accumulation)
-        with closing(prefetched(self.feed.draw, positions, ahead=2)) as draws:
-
-            def cancellable(draws: Iterator[Draw]) -> Iterator[Draw]:
-                for draw in draws:
-                    progress("Training", trainer.step, settings.steps)
-                    yield draw
-
-            while trainer.step < settings.steps:
-                yield self._step(cancellable(islice(draws, settings.accumulation)))
-                due = settings.save_every and trainer.step % settings.save_every == 0
-                if due or trainer.step == settings.steps:
-                    if self.feed.held_out and math.isfinite(
-                        loss := trainer.validate(cancellable(self.feed.validation()))
-                    ):
-                        yield self.run.log({"event": "validation", "step": trainer.step, "validation_loss": loss})
-                    yield self.save(keep=bool(due))
-
-    def _step(self, draws: Iterator[Draw]) -> Event:
-        began, rate = time.perf_counter(), learning_rate(self.settings, self.trainer.step)
-        outcome = self.trainer.advance(draws)
-        step = self.trainer.step
-        if not outcome.suspects:
-            self.bad_steps = 0
-            figures = {"loss": outcome.loss, "learning_rate": rate, "gradient_norm": outcome.gradient_norm}
-            seconds = round(time.perf_counter() - began, 4)
-            return self.run.log({"event": "step", "step": step, **figures, "epoch": outcome.epoch, "seconds": seconds})
-        names = [path.name for path in dict.fromkeys(outcome.suspects)]
-        event = self.run.log({"event": "skipped", "step": step, "items": names})
-        self.report.note(f"Skipped a step whose loss or gradient was not finite, on {', '.join(names)}.")
-        self.bad_steps += 1
-        if self.bad_steps >= min(MAX_BAD_STEPS, self.settings.steps):
-            raise KilnError(
-                f"The loss was not finite for {self.bad_steps} steps in a row, up to step {step} on "
-                f"{', '.join(names)}: lower the learning rate or use fp32 in a new run, and check the model file."
-            )
-        return event
-
-    def save(self, *, keep: bool) -> Event:
-        """The state goes last, so that it never claims a step whose LoRA is missing."""
-        step, tensors = self.trainer.step, self.trainer.adapter.export()
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            self.saved = step
-            raise KilnError(
-                f"The LoRA overflowed by step {step} and was not saved: lower the learning rate in a new run."
-            )
-        epoch = step * self.settings.accumulation // self.feed.batches_per_epoch
-        data = lora_bytes(tensors, self.metadata | {"ss_steps": str(step), "ss_epoch": str(epoch)})
-        files = [self.run.checkpoint(step), self.run.lora] if keep else [self.run.lora]
-        for file in files:
-            write_bytes(file, data)
-        self.run.write_state(step, self.trainer.state())
-        self.saved = step
-        return self.run.log({"event": "saved", "step": step, "file": files[0].relative_to(self.run.folder).as_posix()})
+def _rewind(run: Run, settings: TrainSettings, feed: Feed) -> tuple[int, tuple[object, ...], bool]:
+    """The step to go on from, the chores still due there, and whether nothing at all is left to do."""
+    first = run.saved_step()
+    run.rewind(first)
+    due = chores_at(first, settings, bool(feed.held_out), run.events())
+    return first, astuple(due), first == settings.steps and not due and run.lora_is_current()
 
 
-def _describe(report: Report, trainer: Trainer, feed: Feed) -> None:
-    loaded, settings = trainer.denoiser.loaded, trainer.settings
+def _note_best(report: Report, run: Run, ranks: Ranks) -> None:
+    if ranks.writes and (best := best_validation(run.events())):
+        report.note(f"{run.best.name} is step {best['step']}, with a validation loss of {best['validation_loss']:.4f}.")
+
+
+def _describe(report: Report, model: Model, trainer: Trainer, feed: Feed) -> None:
+    loaded, settings, adapter = trainer.denoiser.loaded, trainer.settings, trainer.adapter
+    values = sum(parameter.numel() for parameter in adapter.parameters.values())
+    report.engaged["adapter"] = (
+        f"{TITLES[adapter.kind]} of rank {adapter.rank} and alpha {adapter.alpha:g}, "
+        f"{values:,} values on {len(adapter.layers)} layers"
+    )
+    report.engaged["optimizer"] = f"{settings.optimizer} at {settings.learning_rate:g}"
     report.engaged["precision"] = f"{dtype_name(loaded.dtype)} on {loaded.device}, LoRA and loss in fp32"
+    if trainer.ranks.count > 1:
+        report.engaged["data parallel"] = f"{trainer.ranks.count} ranks share {settings.accumulation} batches a step"
     if settings.gradient_checkpointing:
         report.engaged["gradient checkpointing"] = "per block"
     if feed.pinned:
         report.engaged["pinned memory"] = "batches are copied without blocking"
     elif settings.pin_memory:
         report.not_engaged["pinned memory"] = "it needs CUDA"
+    if settings.validate_every and not feed.held_out:
+        report.not_engaged["validation"] = "the dataset holds nothing out: give it a validation split"
+    for lora in model.loras:
+        report.note(f"Trained on top of {lora.path.name}, which the new LoRA does not contain: use the two together.")

@@ -13,6 +13,8 @@ from .settings import TrainSettings
 
 
 def describe_run(model: Model, cache: Cache, settings: TrainSettings, name: str, started: str) -> dict[str, str]:
+    if not settings.store_metadata:
+        return _kind(model, settings)
     items = [item for item in cache.dataset.items if not item.validation]
     folders: dict[str, dict[str, int]] = {}
     tags: dict[str, Counter[str]] = defaultdict(Counter)
@@ -31,7 +33,7 @@ def describe_run(model: Model, cache: Cache, settings: TrainSettings, name: str,
         },
     }
     values = {
-        **model.family.lora_metadata,
+        **_kind(model, settings),
         "modelspec.sai_model_spec": "1.0.1",
         "modelspec.implementation": "framekiln",
         "modelspec.title": name,
@@ -44,13 +46,16 @@ def describe_run(model: Model, cache: Cache, settings: TrainSettings, name: str,
         "ss_learning_rate": settings.learning_rate,
         "ss_lr_scheduler": settings.schedule,
         "ss_lr_warmup_steps": settings.warmup_steps,
-        "ss_optimizer": "AdamW",
+        "ss_optimizer": settings.optimizer,
         "ss_max_train_steps": settings.steps,
         "ss_gradient_accumulation_steps": settings.accumulation,
         "ss_max_grad_norm": settings.max_grad_norm,
         "ss_caption_dropout_rate": settings.caption_dropout,
         "ss_seed": settings.seed,
-        "ss_timestep_sampling": "sigmoid" if settings.timestep_shift == 1 else "shift",
+        "ss_timestep_sampling": settings.timestep_sampling,
+        "ss_weighting_scheme": settings.loss_weighting,
+        "ss_min_timestep": settings.min_timestep,
+        "ss_max_timestep": settings.max_timestep,
         "ss_discrete_flow_shift": settings.timestep_shift,
         "ss_num_train_images": dataset["num_train_images"],
         "ss_dataset_dirs": json.dumps(folders),
@@ -63,6 +68,13 @@ def describe_run(model: Model, cache: Cache, settings: TrainSettings, name: str,
     if settings.store_tags:
         values["ss_tag_frequency"] = json.dumps(tags)
     return {key: str(value).encode(errors="replace").decode() for key, value in values.items()}
+
+
+def _kind(model: Model, settings: TrainSettings) -> dict[str, str]:
+    if settings.adapter == "lora":
+        return dict(model.family.lora_metadata)
+    lycoris = {"ss_network_module": "lycoris.kohya", "ss_network_args": json.dumps({"algo": settings.adapter})}
+    return {**model.family.lora_metadata, **lycoris}
 
 
 def lora_bytes(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:

@@ -1,10 +1,10 @@
-"""The loss curve as a picture."""
+"""A run's pictures that are not samples."""
 
 from collections.abc import Sequence
 
 from PIL import Image
 
-from ..pictures import Series, chart
+from ..pictures import Series, chart, labelled_rows
 from .run import Event
 
 
@@ -21,3 +21,8 @@ def loss_plot(events: Sequence[Event], size: tuple[int, int] = (640, 320)) -> Im
         Series("validation", held_out, "#d9731a", dots=True),
     ]
     return chart("Training loss", "step", series, size)
+
+
+def notice(text: str) -> Image.Image:
+    """Stands where an output has to hold a picture and there is none."""
+    return labelled_rows([(text, [Image.new("RGB", (1, 1), "white")])])

@@ -1,23 +1,31 @@
-"""LoRA files: reading any common naming, applying without touching the base weights, and writing the host's naming."""
+"""LoRA, LoKr and LoHa files: reading any common naming, applying beside the base weights, and writing the host's."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ..errors import KilnError
 from .checkpoint import Checkpoint
+from .factors import PER_ROW, SCALED, Factors, fuse, kind_of, multiply, rank_of, shape_of, whole
 from .naming import Naming, Source
 
-_KEY = re.compile(r"(.+?)\.(lora_down|lora_up|lora_A|lora_B|lora\.down|lora\.up|alpha)(\.default)?(\.weight)?")
-_ROLES = {"lora_down": "down", "lora_A": "down", "lora.down": "down", "alpha": "alpha"}
+_KEY = re.compile(r"(.+?)\.(lora[._](?:down|up)|lora_[AB]|(?:lokr|hada)_\w+|alpha)(\.default)?(\.weight)?")
+_SUFFIXES = {"down": "lora_down.weight", "up": "lora_up.weight"}
+_FACTORS = {
+    "lora_down": "down",
+    "lora.down": "down",
+    "lora_A": "down",
+    "lora_up": "up",
+    "lora.up": "up",
+    "lora_B": "up",
+}
 _DENOISER = re.compile(r"^(lora_unet_|(base_model\.model\.)?((model\.)?diffusion_model\.|transformer\.|net\.)?)")
 
 
@@ -33,12 +41,15 @@ class Site:
 
 @dataclass(frozen=True)
 class Update:
-    """Adds `up @ down` to a layer's weight."""
+    """A change to one layer's weight."""
 
     role: str
     layer: str
-    down: Tensor
-    up: Tensor
+    kind: str
+    factors: Factors
+    """With strength and alpha multiplied in."""
+    source: Source
+    """Which of the product's rows are this layer's. Only a LoKr has others, as its factors cannot be cut."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,13 +89,13 @@ def read_lora(path: Path, sites: Mapping[str, Sequence[Site]], strength: float, 
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for key in file.tensors:
         if match := _KEY.fullmatch(key):
-            modules[flat(match[1])][_ROLES.get(match[2], "up")] = key
-    matched = {name: keys for name, keys in modules.items() if name in sites and {"down", "up"} <= keys.keys()}
+            modules[flat(match[1])][_FACTORS.get(match[2], match[2])] = key
+    matched = {name: keys for name, keys in modules.items() if name in sites and kind_of(keys)}
     if not matched:
         example = f", such as {next(iter(file.tensors))}," if file.tensors else ""
         raise KilnError(
             f"None of the {len(file.tensors)} tensors in {path}{example} is a LoRA weight for {model}: "
-            f"choose a plain LoRA that was trained for {model}."
+            f"choose a LoRA, LoKr or LoHa that was trained for {model}."
         )
     updates = [update for name, keys in matched.items() for update in _updates(file, keys, sites[name], strength)]
     used = {key for keys in matched.values() for key in keys.values()}
@@ -93,56 +104,96 @@ def read_lora(path: Path, sites: Mapping[str, Sequence[Site]], strength: float, 
 
 
 def _updates(file: Checkpoint, keys: Mapping[str, str], sites: Sequence[Site], strength: float) -> Iterator[Update]:
-    down, up = (file.read(keys[half]).float() for half in ("down", "up"))
+    factors = {name: file.read(key).float() for name, key in keys.items()}
+    alpha, kind = factors.pop("alpha", None), kind_of(keys)
+    assert kind
     rows, columns = sites[0].shape[0] * sites[0].source.parts, sites[0].shape[1]
-    if down.ndim != 2 or not len(down) or down.shape[1] != columns or up.shape != (rows, len(down)):
+    example = keys[min(factors)]
+    if shape_of(factors) != (rows, columns):
+        shapes = " and ".join(str(list(factors[name].shape)) for name in sorted(factors))
         raise KilnError(
-            f"{file.path} was made for a model of another size, as {keys['down']} and its partner are "
-            f"{list(down.shape)} and {list(up.shape)} for a {rows}x{columns} layer: choose a LoRA for this model."
+            f"{file.path} was made for a model of another size, as {example} and the rest of its module are "
+            f"{shapes} for a {rows}x{columns} layer: choose a LoRA for this model."
         )
-    alpha = file.read(keys["alpha"]).float().mean().item() if "alpha" in keys else len(down)
-    up = up * (strength * alpha / len(down))
-    if not (down.isfinite().all() and up.isfinite().all()):
-        raise KilnError(f"{file.path} holds NaN or infinite values near {keys['up']}: use an earlier checkpoint.")
+    rank = rank_of(factors)
+    if "lokr_w1_a" in factors:
+        factors["lokr_w1"] = whole(factors, "lokr_w1")
+        del factors["lokr_w1_a"], factors["lokr_w1_b"]
+    scale = strength if alpha is None or rank is None else strength * alpha.mean().item() / rank
+    factors[SCALED[kind]] = factors[SCALED[kind]] * scale
+    if not all(factor.isfinite().all() for factor in factors.values()):
+        raise KilnError(f"{file.path} holds NaN or infinite values near {example}: use an earlier checkpoint.")
     for site in sites:
-        part = site.source.rows(up)
-        live = part.any(dim=0)  # A fused module that began as three has zeros off its block diagonal.
-        if live.any():
-            yield Update(site.role, site.layer, down[live], part[:, live])
+        if kind == "lokr":
+            yield Update(site.role, site.layer, kind, factors, site.source)
+        elif own := _own_rows(factors, site.source):
+            yield Update(site.role, site.layer, kind, own, Source(site.source.key))
+
+
+def _own_rows(factors: Factors, source: Source) -> dict[str, Tensor]:
+    """Empty if they are all zero. A fused module that began as three has zeros off its block diagonal, which go."""
+    own = {}
+    for name in factors.keys() & PER_ROW:
+        part, partner = source.rows(factors[name]), "down" if name == "up" else name.removesuffix("a") + "b"
+        live = part.any(dim=0)
+        if not live.any():
+            return {}
+        own |= {name: part[:, live], partner: factors[partner][live]}
+    return own
 
 
 @contextmanager
 def applied(net: nn.Module, updates: Sequence[Update], dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     """Add the updates to their layers' outputs. Unlike a merge this is undone exactly, and works on 8-bit weights."""
-    by_layer: dict[str, list[Update]] = defaultdict(list)
-    for update in updates:
-        by_layer[update.layer].append(update)
     with ExitStack() as hooks:
-        for layer, group in by_layer.items():
-            with torch.inference_mode(False):
-                down = torch.cat([update.down for update in group]).to(device, dtype)
-                up = torch.cat([update.up for update in group], dim=1).to(device, dtype)
-            hooks.enter_context(net.get_submodule(layer).register_forward_hook(partial(_add_update, down, up)))
+        with torch.inference_mode(False):
+            for update in _combined(updates):
+                moved = {
+                    name: factor.to(device, dtype, copy=factor.is_inference())
+                    for name, factor in update.factors.items()
+                }
+                hook = partial(_add_update, replace(update, factors=moved))
+                hooks.enter_context(net.get_submodule(update.layer).register_forward_hook(hook))
         yield
 
 
-def _add_update(down: Tensor, up: Tensor, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    return output + functional.linear(functional.linear(inputs[0].to(down.dtype), down), up)
+def _combined(updates: Sequence[Update]) -> Iterator[Update]:
+    """The plain LoRAs of one layer become one."""
+    plain: dict[str, list[Update]] = defaultdict(list)
+    for update in updates:
+        if update.kind == "lora":
+            plain[update.layer].append(update)
+        else:
+            yield update
+    for group in plain.values():
+        down, up = ([update.factors[name] for update in group] for name in ("down", "up"))
+        yield replace(group[0], factors={"down": torch.cat(down), "up": torch.cat(up, dim=1)})
 
 
-def kohya_tensors(pairs: Mapping[str, tuple[Tensor, Tensor]], alpha: float, host: Naming) -> dict[str, Tensor]:
-    """The file's contents for the (down, up) pair of each layer.
+def _add_update(update: Update, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    change = multiply(update.kind, update.factors, inputs[0].to(update.factors[SCALED[update.kind]].dtype))
+    if update.source.parts > 1 or update.source.swapped:
+        change = update.source.rows(change.movedim(-1, 0)).movedim(0, -1)
+    return output + change
 
-    Layers that the host fuses become one module: downs stacked, ups on a block diagonal, alpha grown with the rank.
-    """
-    modules: dict[str, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
-    for layer, pair in pairs.items():
+
+def host_modules(layers: Iterable[str], host: Naming) -> dict[str, list[str]]:
+    """The layers under the name of the host's module that holds them, in the order of its rows."""
+    modules: dict[str, dict[int, str]] = defaultdict(dict)
+    for layer in layers:
         source = host(f"{layer}.weight")
-        modules["lora_unet_" + flat(source.key.removesuffix(".weight"))][source.part] = pair
+        modules[flat(source.key.removesuffix(".weight"))][source.part] = layer
+    return {name: [parts[part] for part in sorted(parts)] for name, parts in modules.items()}
+
+
+def kohya_tensors(layers: Mapping[str, Factors], alpha: float, rank: int, host: Naming) -> dict[str, Tensor]:
+    """The file's contents for each layer's factors. Layers that the host fuses become one module."""
     tensors = {}
-    for name, parts in modules.items():
-        downs, ups = zip(*(parts[part] for part in sorted(parts)), strict=True)
-        tensors[f"{name}.lora_down.weight"] = torch.cat(downs)
-        tensors[f"{name}.lora_up.weight"] = torch.block_diag(*ups)
-        tensors[f"{name}.alpha"] = torch.tensor(float(alpha) * len(parts))
+    for module, members in host_modules(layers, host).items():
+        factors = fuse([layers[layer] for layer in members])
+        stored_rank = rank_of(factors)
+        if stored_rank is None:
+            factors["lokr_w1"] = factors["lokr_w1"] * (alpha / rank)
+        factors["alpha"] = torch.tensor(float(rank) if stored_rank is None else alpha * stored_rank / rank)
+        tensors |= {f"lora_unet_{module}.{_SUFFIXES.get(name, name)}": value for name, value in factors.items()}
     return tensors

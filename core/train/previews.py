@@ -1,0 +1,145 @@
+"""Samples of the LoRA in training. They draw their own noise and change nothing, and one that fails ends nothing."""
+
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageSequence
+from torch import Tensor
+
+from ..accel.step_cache.run import StepCacheRun
+from ..cache.encoding import item_pixels
+from ..cache.index import Cache
+from ..errors import KilnError, explained
+from ..families import vae
+from ..families.base import Denoiser, Tensors
+from ..families.component import Component
+from ..families.model import Model
+from ..files import write_bytes
+from ..pictures import save_png, to_image
+from ..progress import Progress
+from ..report import Report
+from ..sample import schedule
+from ..sample.conditions import encode_conditions
+from ..sample.request import SIZE_STEP, Request
+from ..sample.sampler import denoise
+from .objective import lowered
+from .run import Event, Run
+from .settings import TrainSettings
+
+_MOST_DEFAULT_STEPS = 20
+
+Tick = Callable[[], None]
+"""Called now and then. It may raise to cancel."""
+
+
+class Previews:
+    def __init__(self, model: Model, cache: Cache, settings: TrainSettings, device: torch.device) -> None:
+        self._model, self._cache, self._device = model, cache, device
+        self._requests = [_filled(request, model, cache) for request in settings.previews()]
+        self._conditions: dict[int, list[Tensors]] = {}
+        self._failures: dict[int, str] = {}
+
+    def encode(self, tick: Tick) -> None:
+        """Once, before the DiT takes the device. An encoder that has to be loaded for it is dropped afterwards."""
+        parts = self._model.components.items()
+        borrowed = replace(self._model, components={r: p if p.loaded else Component(p.blueprint) for r, p in parts})
+        for number, request in enumerate(self._requests):
+            with self._attempt(number, tick) as progress:
+                if self._cache.settings.start_frames:
+                    request = replace(request, start_image=_first_frame(self._cache))
+                self._conditions[number] = encode_conditions(borrowed, request, self._device, progress)
+
+    def make(self, number: int, denoiser: Denoiser, run: Run, step: int, tick: Tick) -> Event:
+        about = {"step": step, "number": number, "prompt": self._requests[number].prompt}
+        if number in self._conditions:
+            with self._attempt(number, tick) as progress:
+                pixels = self._sample(self._requests[number], self._conditions[number], denoiser, progress)
+                file = run.preview(step, number, ".png" if len(pixels) == 1 else ".webp")
+                _save(file, pixels, self._model.defaults.fps)
+                return {"event": "preview", **about, "file": run.relative(file)}
+        return {"event": "preview_failed", **about, "reason": self._failures[number]}
+
+    def _sample(self, request: Request, conditions: list[Tensors], denoiser: Denoiser, progress: Progress) -> Tensor:
+        assert request.frames and request.height and request.width and request.steps and request.shift
+        model = self._model
+        shape = model.family.latent_shape(model.blueprint("vae"), request.frames, request.height, request.width)
+        noise = torch.randn(1, *shape, generator=torch.Generator().manual_seed(request.seed)).to(self._device)
+        every_step = StepCacheRun(None, schedule.sigmas(request.steps, request.shift), None, Report())
+        with lowered(denoiser.loaded):
+            latent = denoise(denoiser, conditions, noise, request, every_step, progress).cpu()
+        with model.use(["vae"], self._device, progress, precision=request.vae.precision) as loaded:
+            pixels = vae.decode(model, loaded, latent, request.vae, partial(progress, "Decoding", 0, 1))
+        if not pixels.isfinite().all():
+            raise KilnError("The sample holds NaN or infinite values: lower the learning rate, or use fp32.")
+        return pixels
+
+    @contextmanager
+    def _attempt(self, number: int, tick: Tick) -> Iterator[Progress]:
+        """Keeps the reason for a failure, and lets a cancel through."""
+        ticking = False
+
+        def progress(stage: str, done: int, total: int) -> None:
+            nonlocal ticking
+            ticking = True
+            tick()
+            ticking = False
+
+        try:
+            with explained():
+                yield progress
+        except Exception as error:
+            if ticking:
+                raise
+            self._failures[number] = str(error) if isinstance(error, KilnError) else f"{type(error).__name__}: {error}"
+
+
+def latest_previews(run: Run, events: Sequence[Event]) -> list[Path]:
+    """The files of the last step that has any, in the order of their prompts."""
+    made = [event for event in events if event["event"] == "preview"]
+    last = {int(event["number"]): Path(event["file"]).suffix for event in made if event["step"] == made[-1]["step"]}
+    files = [run.preview(made[-1]["step"], number, last[number]) for number in sorted(last)]
+    return [file for file in files if file.is_file()]
+
+
+def preview_frames(files: Sequence[Path]) -> list[Image.Image]:
+    """Every frame that has the size of the first."""
+    frames = []
+    for file in files:
+        with Image.open(file, formats=("PNG", "WEBP")) as picture:
+            frames += [frame.convert("RGB") for frame in ImageSequence.Iterator(picture)]
+    return [frame for frame in frames if frame.size == frames[0].size]
+
+
+def _filled(request: Request, model: Model, cache: Cache) -> Request:
+    """By default a preview has the commonest shape of the data, which the device is known to hold."""
+    (width, height), frames = Counter((e.item.bucket, e.item.frames) for e in cache.entries).most_common(1)[0][0]
+    return replace(
+        request,
+        width=request.width or max(SIZE_STEP, width - width % SIZE_STEP),
+        height=request.height or max(SIZE_STEP, height - height % SIZE_STEP),
+        frames=request.frames or frames,
+        steps=request.steps or min(model.defaults.steps, _MOST_DEFAULT_STEPS),
+        vae=cache.settings.vae,
+    ).filled(model.defaults)
+
+
+def _first_frame(cache: Cache) -> Image.Image:
+    """Of a held-out item, if there is one."""
+    item = max((entry.item for entry in cache.entries), key=lambda item: item.validation)
+    return Image.fromarray(item_pixels(replace(item, frames=1), False)[0].numpy())
+
+
+def _save(file: Path, pixels: Tensor, fps: int) -> None:
+    first, *rest = map(to_image, pixels)
+    if not rest:
+        save_png(file, first)
+        return
+    buffer = io.BytesIO()
+    first.save(buffer, "WEBP", save_all=True, append_images=rest, duration=round(1000 / fps), quality=90)
+    write_bytes(file, buffer.getvalue(), durable=False)

@@ -1,0 +1,66 @@
+"""Building a cache with several ranks, whether or not they share a disk."""
+
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..cache.builder import build_cache
+from ..cache.index import Cache, index
+from ..cache.jobs import missing
+from ..cache.settings import CacheSettings
+from ..cache.store import Store
+from ..data.types import Dataset
+from ..families.model import Model
+from ..files import PARTIAL_SUFFIX, write_bytes
+from ..progress import Progress
+from .ranks import Ranks
+
+
+def build_together(
+    model: Model,
+    dataset: Dataset,
+    folder: Path,
+    device: torch.device,
+    settings: CacheSettings,
+    ranks: Ranks,
+    progress: Progress,
+) -> Cache:
+    """The ranks that see one folder divide its work, so every machine ends with a whole cache."""
+    if ranks.count == 1:
+        return build_cache(model, dataset, folder, device, settings, progress=progress)
+    absent = {job.key for job in missing(index(model, dataset, Store(folder), settings, device), progress)}
+    peers = _sharing(folder, ranks)
+    place, keeping = peers.index(ranks.rank), replace(settings, prune=False)
+    part = build_cache(model, dataset, folder, device, keeping, progress=progress, share=(place, len(peers)))
+    everyones = ranks.gather({"imported": part.imported, "notes": part.notes})
+    reports = [everyones[peer] for peer in peers]
+    # Makes what a network disk has not shown yet. One rank per folder prunes, now that nobody else writes.
+    cache = build_cache(model, dataset, folder, device, keeping if place else settings, progress=progress)
+    ranks.gather()
+
+    new = {
+        "latents": sum(not absent.isdisjoint(entry.latents + entry.starts) for entry in cache.entries),
+        "text": sum(not absent.isdisjoint(entry.texts) for entry in cache.entries),
+    }
+    imported = {kind: min(new[kind], sum(report["imported"][kind] for report in reports)) for kind in new}
+    return replace(
+        cache,
+        encoded={kind: new[kind] - imported[kind] for kind in new},
+        imported=imported,
+        reused={kind: len(cache.entries) - new[kind] for kind in new},
+        notes=tuple(dict.fromkeys([*(note for report in reports for note in report["notes"]), *cache.notes])),
+    )
+
+
+def _sharing(folder: Path, ranks: Ranks) -> list[int]:
+    """The ranks whose mark shows up in this rank's folder."""
+    mark = folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+    write_bytes(mark, b"", durable=False)
+    try:
+        peers = [rank for rank, name in enumerate(ranks.gather(mark.name)) if (folder / name).exists()]
+        ranks.gather()
+    finally:
+        mark.unlink(missing_ok=True)
+    return peers
