@@ -8,6 +8,11 @@ class KilnError(Exception):
     """A problem the user can fix. The message is one sentence that names the file, the cause and the remedy."""
 
 
+def brief(error: BaseException) -> str:
+    """A library's error, short enough to stand inside a sentence of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """Around a whole command or node: failures of the machine become sentences too."""

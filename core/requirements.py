@@ -8,8 +8,8 @@ from .errors import KilnError
 
 REQUIREMENTS = Path(__file__).resolve().parents[1] / "requirements.txt"
 MEDIA = ("numpy", "pillow", "av")
-MODELS = ("safetensors", "accelerate", "transformers", "diffusers")
-TRAINING = (*MEDIA, *MODELS, "peft", "filelock")
+MODELS = ("safetensors", "transformers", "diffusers")
+TRAINING = (*MEDIA, *MODELS, "accelerate", "peft", "filelock")
 
 _MODULES = {"pillow": "PIL"}
 

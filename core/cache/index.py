@@ -67,8 +67,8 @@ class Cache:
 def index(model: Model, dataset: Dataset, store: Store, settings: CacheSettings, device: torch.device) -> Cache:
     """Loads no weights. Tiling changes a latent only if the picture is larger than a tile."""
     family, tile = model.family, vae.resolved(model, settings.vae).tile or 0
-    pixel_encoder = model.identity(["vae"]), str(model.dtype(device, settings.vae.precision))
-    text_encoder = model.identity(family.text_roles), str(model.dtype(device))
+    pixel_encoder = model.identity(["vae"]), model.arithmetic(["vae"], device, settings.vae.precision)
+    text_encoder = model.identity(family.text_roles), model.arithmetic(family.text_roles, device)
     start_encoder = model.identity(family.start_roles) if settings.start_frames else None
     entries = []
     for item in dataset.items:

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from typing import NoReturn
 
 from ..errors import KilnError, explained
-from . import cache, check, dataset, demo, sample, train
+from . import cache, calibrate, check, dataset, demo, sample, train
 from .display import Bars
 
 COMMANDS = {
@@ -18,6 +18,7 @@ COMMANDS = {
     "check": check,
     "train": train,
     "sample": sample,
+    "calibrate": calibrate,
 }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..accel.quantize import Quantizable
 from ..data.roots import Roots
 from ..data.types import Item
 from ..errors import KilnError
@@ -41,6 +42,7 @@ class Part:
     from_folder: Callable[[Checkpoint, dict[str, Any]], Blueprint]
     lora_namings: Sequence[Naming] = ()
     """The names that LoRA files use for its layers. The first is the host's, which we write."""
+    quantizable: Quantizable | None = None
 
 
 @dataclass(frozen=True)
@@ -51,17 +53,28 @@ class Loaded:
     device: torch.device
     dtype: torch.dtype
     tokenizers: Mapping[str, Any] = field(default_factory=dict)
+    reference: bool = False
+    """The speed tier is off."""
 
 
 class Denoiser(ABC):
-    """One call of the flow model. Latents are [batch, channels, frames, height, width] in model space."""
+    """One call of the flow model. Latents are [batch, channels, frames, height, width] in model space.
+
+    It lives for one generation or run, and so does whatever it remembers.
+    """
+
+    savings: str
+    """What it computes once instead of at every step."""
 
     def __init__(self, loaded: Loaded, report: Report, *, checkpointing: bool = False, reference: bool = False) -> None:
         """`reference` turns the exact accelerators off."""
         self.loaded = loaded
         self.report = report
         self.checkpointing = checkpointing
-        self.reference = reference
+        self.reference = reference or loaded.reference
+        self._table: tuple[torch.Size, Any] | None = None
+        if not self.reference:
+            report.engaged["computed once"] = f"{self.savings} (exact)"
 
     @abstractmethod
     def prepare(self, conditions: Sequence[Tensors]) -> Any:
@@ -78,6 +91,12 @@ class Denoiser(ABC):
         around: AroundBlocks = run_blocks,
     ) -> Tensor:
         """The velocity, noise minus clean latent, in fp32. `sigma` holds a noise level in 0..1 per row."""
+
+    def _rotary(self, x: Tensor, make: Callable[[], Any]) -> Any:
+        if self.reference or self._table is None or self._table[0] != x.shape[2:]:
+            with torch.inference_mode(False):
+                self._table = x.shape[2:], make()
+        return self._table[1]
 
     def _call_block(self, block: nn.Module, *args: Any) -> Any:
         if self.checkpointing and torch.is_grad_enabled():

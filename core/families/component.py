@@ -3,10 +3,13 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 from torch import nn
 
+from ..accel.quantize import Converter
+from ..errors import KilnError, brief
 from ..progress import Progress
 from ..weights.blueprint import Blueprint
 
@@ -16,33 +19,60 @@ class Component:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
-        self._resident: tuple[nn.Module, torch.dtype] | None = None
+        self._resident: tuple[nn.Module, object] | None = None
         self._lock = threading.RLock()
 
     @property
     def loaded(self) -> bool:
         return self._resident is not None
 
+    @cached_property
+    def replica(self) -> "Component":
+        """For a second device."""
+        return Component(self.blueprint)
+
     @contextmanager
-    def on(self, device: torch.device, dtype: torch.dtype, progress: Progress, *, keep: bool) -> Iterator[nn.Module]:
+    def on(
+        self, device: torch.device, dtype: torch.dtype, converter: Converter | None, progress: Progress, *, keep: bool
+    ) -> Iterator[nn.Module]:
         """Without `keep`, a network that this call had to load is dropped afterwards."""
         with self._lock:
             keep = keep or self.loaded
             try:
-                yield self._bring(device, dtype, progress)
+                yield self._bring(device, dtype, converter, progress)
             finally:
                 resident, self._resident = self._resident, None
-                if resident and keep:
+                if resident:
+                    # Going to "meta" frees the memory even while a traceback still refers to the network.
                     with torch.inference_mode(False):
-                        resident[0].to("cpu")
-                    self._resident = resident
-                elif resident:
-                    resident[0].to("meta")  # Frees the memory even while a traceback still refers to the network.
+                        nn.Module.to(resident[0], "cpu" if keep else "meta")
+                    self._resident = resident if keep else None
 
     # The host runs nodes in inference mode, and tensors made there cannot take part in a backward pass.
     @torch.inference_mode(False)
-    def _bring(self, device: torch.device, dtype: torch.dtype, progress: Progress) -> nn.Module:
-        if self._resident is None or self._resident[1] != dtype:
+    def _bring(
+        self, device: torch.device, dtype: torch.dtype, converter: Converter | None, progress: Progress
+    ) -> nn.Module:
+        recipe = (dtype, converter and (converter.scheme, converter.hardware.device))
+        if self._resident is None or self._resident[1] != recipe:
             self._resident = None
-            self._resident = (self.blueprint.load(dtype, device, progress), dtype)
-        return self._resident[0].to(device)
+            self._resident = self._load(device, dtype, converter, progress), recipe
+        return nn.Module.to(self._resident[0], device)
+
+    def _load(
+        self, device: torch.device, dtype: torch.dtype, converter: Converter | None, progress: Progress
+    ) -> nn.Module:
+        """A network that fails while being quantized is thrown away, so a half-converted one never runs."""
+        if converter is None:
+            return self.blueprint.load(dtype, device, progress)
+        try:
+            net = self.blueprint.load(dtype, device, progress, converter)
+            converter.verify(net)
+        except (KilnError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise KilnError(
+                f"Quantizing {self.blueprint.checkpoint.path} to {converter.scheme} failed ({brief(error)}), so it was "
+                "not loaded: choose another quantization, or off."
+            ) from error
+        return net

@@ -9,17 +9,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..accel.settings import StepCacheSettings
+from ..accel.hardware import describe
+from ..accel.settings import AccelSettings, StepCacheSettings
 from ..data.types import MediaSpec
 from ..errors import KilnError
 from ..limits import within
 from ..progress import Progress, silent
+from ..report import Report
 from ..weights.blueprint import Blueprint
-from ..weights.lora import Lora, Site, Update, applied, index_sites, read_lora
+from ..weights.lora import Lora, Site, index_sites, read_lora
 from .base import Family, Loaded, Tensors
 from .component import Component
 from .options import Defaults
 from .precision import pick_dtype
+from .staging import Stage
 from .tokenizers import TokenizerFolder
 
 
@@ -33,6 +36,7 @@ class Model:
     precision: str = "auto"
     loras: tuple[Lora, ...] = ()
     step_cache: StepCacheSettings | None = None
+    accel: AccelSettings = field(default_factory=AccelSettings)
     prompts: dict[object, Tensors] = field(default_factory=dict, repr=False)
     """Recently encoded prompts, by encoder and text. Shared by all copies, like the components."""
 
@@ -90,18 +94,37 @@ class Model:
         *,
         precision: str = "auto",
         keep: bool = True,
+        report: Report | None = None,
+        training: bool = False,
     ) -> Iterator[Loaded]:
-        """These parts on `device` with their LoRAs. Afterwards they are off it, and as they were."""
+        """These parts on `device` with their LoRAs and accelerators. Afterwards they are off it, and as they were."""
         self.check(roles)
-        dtype = self.dtype(device, precision)
+        stage = self.stage(device, precision, report, training)
         with ExitStack() as stack:
             nets = {}
             for role in roles:
-                nets[role] = stack.enter_context(self.components[role].on(device, dtype, progress, keep=keep))
-                updates: list[Update] = [u for lora in self.loras for u in lora.updates if u.role == role]
-                stack.enter_context(applied(nets[role], updates, dtype, device))
+                updates = [update for lora in self.loras for update in lora.updates if update.role == role]
+                nets[role] = stage.enter(stack, role, self.components[role], updates, progress, keep)
             needed = self.tokenizers if set(roles) & set(self.family.text_roles) else {}
-            yield Loaded(nets, device, dtype, {name: folder.tokenizer for name, folder in needed.items()})
+            tokenizers = {name: folder.tokenizer for name, folder in needed.items()}
+            yield Loaded(nets, device, stage.dtype, tokenizers, reference=self.accel.tier == "off")
+
+    def stage(
+        self, device: torch.device, precision: str = "auto", report: Report | None = None, training: bool = False
+    ) -> Stage:
+        return Stage(
+            self.family, self.accel, describe(device), self.dtype(device, precision), report or Report(), training
+        )
+
+    def arithmetic(self, roles: Sequence[str], device: torch.device, precision: str = "auto") -> str:
+        """The number formats that these parts compute in, for cache keys."""
+        stage = self.stage(device, precision)
+        converters = [stage.quantization(role, self.components[role]) for role in roles]
+        return " ".join([str(stage.dtype), *(converter.scheme for converter in converters if converter)])
+
+    def replica(self) -> "Model":
+        """The same recipe with networks of its own, for a second device."""
+        return replace(self, components={role: component.replica for role, component in self.components.items()})
 
     def dtype(self, device: torch.device, precision: str = "auto") -> torch.dtype:
         return pick_dtype(self.precision if precision == "auto" else precision, device)

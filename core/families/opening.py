@@ -8,7 +8,7 @@ from ..errors import KilnError
 from ..limits import one_of
 from ..weights.blueprint import Blueprint
 from ..weights.checkpoint import Checkpoint, read_config
-from .base import Family
+from .base import Family, Part
 from .component import Component
 from .model import Model
 from .options import PRECISIONS, TINY_MODELS, Defaults
@@ -41,7 +41,7 @@ def open_model(
                 f"{family.title} has no {role.replace('_', ' ')}, but {file} was given as one: leave it out."
             )
         checkpoint, part = Checkpoint.open(file), family.parts[role]
-        blueprint = part.from_file(checkpoint)
+        blueprint = _read(part, checkpoint)
         if blueprint is None:
             raise KilnError(f"{file} holds {_describe(checkpoint)}, but {family.title} needs the {part.title} here.")
         blueprints[role] = blueprint
@@ -60,8 +60,8 @@ def _from_file(path: Path) -> tuple[Family, dict[str, Blueprint]]:
     """An all-in-one checkpoint also yields its encoders."""
     checkpoint = Checkpoint.open(path)
     for family in FAMILIES:
-        if family.parts["dit"].from_file(checkpoint):
-            found = {role: plan for role, part in family.parts.items() if (plan := part.from_file(checkpoint))}
+        if _read(family.parts["dit"], checkpoint):
+            found = {role: plan for role, part in family.parts.items() if (plan := _read(part, checkpoint))}
             for role in family.denoiser_roles:
                 if role not in found:
                     raise KilnError(
@@ -69,6 +69,15 @@ def _from_file(path: Path) -> tuple[Family, dict[str, Blueprint]]:
                     )
             return family, found
     raise KilnError(f"{path} holds {_describe(checkpoint)}, but the diffusion model of {_titles()} is needed here.")
+
+
+def _read(part: Part, checkpoint: Checkpoint) -> Blueprint | None:
+    try:
+        return part.from_file(checkpoint)
+    except (ValueError, IndexError, ZeroDivisionError) as error:
+        raise KilnError(
+            f"{checkpoint.path} has the names of a {part.title} but not its shapes: download it again."
+        ) from error
 
 
 def _from_folder(folder: Path) -> tuple[Family, dict[str, Blueprint]]:
@@ -107,7 +116,7 @@ def _describe(checkpoint: Checkpoint) -> str:
 def _recognised(checkpoint: Checkpoint) -> Iterator[str]:
     for part in (part for family in FAMILIES for part in family.parts.values()):
         try:
-            if part.from_file(checkpoint):
+            if _read(part, checkpoint):
                 yield f"the {part.title}"
         except KilnError:
             yield f"an unusable {part.title}"

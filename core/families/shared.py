@@ -7,12 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..accel.quantize import Quantizable
 from ..errors import KilnError
 from ..weights.blueprint import Blueprint
 from ..weights.checkpoint import Checkpoint
 
 DIT_PREFIXES = ("", "net.", "model.diffusion_model.", "model.model.", "model.", "diffusion_model.")
 VAE_PREFIXES = ("", "vae.", "first_stage_model.")
+
+QWEN_LAYERS = Quantizable(r"layers\..*", gentle=r"layers\.\d+\.mlp\.down_proj")
+"""A language model's few huge activations enter through its down projections."""
+VAE_LAYERS = Quantizable(r"(en|de)coder\.(down|mid|up)_block.*")
 
 
 def padded(rows: Sequence[Tensor], device: torch.device, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:

@@ -28,7 +28,7 @@ def encode_conditions(model: Model, request: Request, device: torch.device, prog
 def _encode_prompts(model: Model, texts: list[str], device: torch.device, progress: Progress) -> list[Tensors]:
     """Recent prompts are remembered, so that a new seed doesn't bring the text encoder back to the GPU."""
     roles, memo = model.family.text_roles, model.prompts
-    encoder = model.identity(roles), str(model.dtype(device))
+    encoder = model.identity(roles), model.arithmetic(roles, device)
     if unknown := [text for text in texts if (encoder, text) not in memo]:
         with model.use(roles, device, progress) as loaded:
             memo |= {(encoder, text): model.family.encode_text(loaded, text, weighted=True) for text in unknown}

@@ -51,7 +51,7 @@ def sample(
     _check(model, request)
     shape = family.latent_shape(model.blueprint("vae"), request.frames, request.height, request.width)
     sigmas = schedule.sigmas(request.steps, request.shift)
-    file = ProfileFile(profiles, model.identity(family.denoiser_roles, loras=False), model.name) if profiles else None
+    file = profile_file(model, profiles) if profiles and model.step_cache else None
     cache = StepCacheRun(model.step_cache, sigmas, file, report)
     conditions = encode_conditions(model, request, device, progress)
 
@@ -77,6 +77,11 @@ def sample(
     pixels = torch.stack(clips)
     _require_finite(pixels, "The VAE", "set the VAE's precision to fp32")
     return Result(pixels, model.to_raw(latent), request.steps, cache.computed_steps, seconds, report)
+
+
+def profile_file(model: Model, folder: Path) -> ProfileFile:
+    """Keyed to the base weights, so that trying another LoRA or strength needs no new calibration."""
+    return ProfileFile(folder, model.identity(model.family.denoiser_roles, loras=False), model.name)
 
 
 def denoise(

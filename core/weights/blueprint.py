@@ -8,13 +8,28 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from ..errors import KilnError
 from ..progress import Progress, silent
-from . import fp8
+from . import stored_formats
 from .checkpoint import Checkpoint
 from .naming import Naming, Source
+from .narrow import Narrow, adopt
+
+Convert = Callable[[str, nn.Module, Narrow], bool]
+"""Given a layer's path, the layer and its stored weight: gives the layer a weight and returns True, or declines."""
+
+
+class _Weightless(TorchFunctionMode):
+    """Layers get their weights on the meta device, while computed buffers such as rotary tables stay real.
+
+    Unlike accelerate's `init_empty_weights` it patches no class, so other threads are not affected.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        return function(*args, **{**(kwargs or {}), **({"device": "meta"} if function is torch.empty else {})})
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +50,7 @@ class Blueprint:
     def skeleton(self) -> nn.Module:
         """The network without weights, checked against the file key by key and shape by shape."""
         net = self._empty()
-        fp8.check_formats(self.checkpoint)
+        stored_formats.check_formats(self.checkpoint)
         sources = {key: self.naming(key) for key, _ in net.named_parameters()}
         wanted = dict.fromkeys(source.key for source in sources.values())
         if missing := [key for key in wanted if key not in self.checkpoint]:
@@ -45,9 +60,10 @@ class Blueprint:
             needed, found = (rows * source.parts, *rest), self.checkpoint.shape(source.key)
             if found != needed:
                 raise self._misfit(f"{source.key} has shape {list(found)} where {list(needed)} is needed")
-            if not (dtype := self.checkpoint.dtype(source.key)).is_floating_point:
+            if not stored_formats.is_usable(self.checkpoint, source.key):
+                dtype = self.checkpoint.dtype(source.key)
                 raise self._misfit(f"{source.key} holds {dtype} values where bf16, fp16, fp32 or fp8 are needed")
-        if extra := [key for key in self.checkpoint.without(fp8.BOOKKEEPING).tensors if key not in wanted]:
+        if extra := [key for key in self.checkpoint.without(stored_formats.BOOKKEEPING).tensors if key not in wanted]:
             raise self._misfit(f"it has {len(extra)} tensors that this model has no place for, such as {extra[0]}")
         return net
 
@@ -56,34 +72,45 @@ class Blueprint:
         """The network's own config: `config` with the library's defaults filled in."""
         return self.skeleton.config
 
-    def load(self, dtype: torch.dtype, device: torch.device, progress: Progress = silent) -> nn.Module:
+    def load(
+        self, dtype: torch.dtype, device: torch.device, progress: Progress = silent, convert: Convert | None = None
+    ) -> nn.Module:
+        """With `convert`, layers are quantized as they arrive, and the dense network never exists."""
         keys = [key for key, _ in self.skeleton.named_parameters()]
         net = self._empty()
         for done, key in enumerate(keys):
             progress(f"Loading {self.title}", done, len(keys))
-            owner, _, name = key.rpartition(".")
-            setattr(layer := net.get_submodule(owner), name, self._parameter(layer, self.naming(key), dtype, device))
+            path, _, name = key.rpartition(".")
+            layer, stored = net.get_submodule(path), self.read(key)
+            stored = Narrow(stored.values.to(device), None if stored.scale is None else stored.scale.to(device))
+            if name == "weight" and convert and convert(path, layer, stored):
+                continue
+            if stored.values.itemsize == 1 and stored.values.ndim == 2 and type(layer) is nn.Linear:
+                adopt(layer, stored, dtype)
+            else:
+                setattr(layer, name, nn.Parameter(stored.widened(stored.values.shape, dtype), requires_grad=False))
         return net.to(device).eval()
 
-    def _parameter(self, layer: nn.Module, source: Source, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
-        value: Tensor = source.rows(self.checkpoint.read(source.key))
-        scale = fp8.read_scale(self.checkpoint, source.key)
-        if scale is not None and scale.ndim:
-            scale = source.rows(scale)
-        if value.dtype in fp8.FP8 and value.ndim == 2 and type(layer) is nn.Linear:
-            fp8.Fp8Linear.adopt(layer, scale, dtype)
-        else:
-            value = fp8.widen(value, scale, dtype)
-        return nn.Parameter(value.to(device), requires_grad=False)
+    def read(self, key: str) -> Narrow:
+        """One parameter of the network, as the file holds it."""
+        source = self.naming(key)
+        scale = stored_formats.read_scale(self.checkpoint, source.key)
+        return Narrow(
+            source.rows(self.checkpoint.read(source.key)),
+            source.rows(scale) if scale is not None and scale.ndim else scale,
+        )
 
     def _empty(self) -> nn.Module:
-        from accelerate import init_empty_weights
-
         try:
-            with init_empty_weights(include_buffers=False):
-                return self.build(self.config)
+            with _Weightless():
+                net = self.build(self.config)
         except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
             raise self._misfit(f"its sizes do not make a network ({error})") from error
+        for layer in net.modules():
+            for name, parameter in list(layer.named_parameters(recurse=False)):
+                if not parameter.is_meta:
+                    setattr(layer, name, nn.Parameter(parameter.to("meta")))
+        return net
 
     def _misfit(self, cause: str) -> KilnError:
         return KilnError(f"{self.checkpoint.path} is not a complete {self.title}, as {cause}: download it again.")

@@ -60,10 +60,11 @@ def train_vae(rng: random.Random) -> Any:
         with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
             latent = vae.encoder(pixels)[:, :32].float()
             error = vae.decoder(latent + 0.1 * torch.randn_like(latent)).float() - pixels
-        return error.square().mean() + 0.3 * error.abs().mean() + 2e-3 * latent.square().mean()
+        hue = error - error.roll(1, dims=1)  # Without this term green and blue settle on one teal.
+        return error.square().mean() + 0.3 * error.abs().mean() + hue.abs().mean() + 2e-3 * latent.square().mean()
 
     fit("vae, small crops", vae, lambda: loss(32, 5, 4), 2000, 4e-3)
-    fit("vae, whole clips", vae, lambda: loss(64, 9, 2), 2600, 3e-3)
+    fit("vae, whole clips", vae, lambda: loss(64, 9, 2), 2400, 3e-3)
     return vae.half().float().requires_grad_(False)
 
 
@@ -152,7 +153,7 @@ def main(out: Path) -> None:
             ).sample
         return functional.mse_loss(predicted.float(), velocity)
 
-    fit("dit", dit, loss, 6000, 2e-3)
+    fit("dit", dit, loss, 5000, 2e-3)
     save(out / "transformer", dit, factors)
     defaults = {"resolution": 64, "width": 64, "height": 64, "frames": 9, "clip_frames": 9, "cfg": 3.0, "shift": 3.0}
     save_index(out, "HunyuanVideo15Pipeline", defaults | {"rank": 16, "alpha": 16, "learning_rate": 2e-3})

@@ -43,13 +43,25 @@ class Calibration:
         moved = [np.interp(levels, knots, curve) + beyond * (curve[-1] - curve[-2]) for curve in curves]
         return [np.exp(np.diff(curve, prepend=curve[0])).tolist() for curve in moved]
 
-    def gram_at(self, sigmas: Sequence[float]) -> np.ndarray:
-        """Each velocity of the new schedule is taken as the parabola through the three nearest calibrated ones."""
-        knots, mix = np.array(self.sigmas[:-1]), np.zeros((len(sigmas) - 1, len(self.sigmas) - 1))
-        for row, sigma in zip(mix, sigmas, strict=False):
-            near = np.argsort(abs(knots - sigma))[:3]
-            row[near] = [np.prod([(sigma - knots[j]) / (knots[i] - knots[j]) for j in near if j != i]) for i in near]
-        return mix @ np.array(self.gram) @ mix.T
+    def velocities_at(self, sigmas: Sequence[float]) -> np.ndarray:
+        """Stand-ins [steps, n] that lie as far apart as the real velocities do, on parabolas between the knots."""
+        values, vectors = np.linalg.eigh(np.array(self.gram))
+        knots, points = np.array(self.sigmas[:-1]), vectors * np.sqrt(values.clip(0))
+        nearest = [np.argsort(abs(knots - sigma))[:3] for sigma in sigmas[:-1]]
+        return np.concatenate(
+            [
+                polynomial_weights(knots[near], np.array([s])) @ points[near]
+                for near, s in zip(nearest, sigmas, strict=False)
+            ]
+        )
+
+
+def polynomial_weights(knots: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Lagrange's: [places, knots]."""
+    columns = [
+        np.prod([(places - other) / (knot - other) for other in knots if other != knot], axis=0) for knot in knots
+    ]
+    return np.stack(columns, axis=1)
 
 
 class Recorder:
@@ -57,19 +69,20 @@ class Recorder:
 
     def __init__(self, sigmas: Sequence[float]) -> None:
         self._sigmas = list(sigmas)
-        self._velocities: dict[int, Tensor] = {}
+        self._samples: dict[int, tuple[Tensor, Tensor]] = {}
         self._picks: Tensor | None = None
         self._norms: dict[Hashable, tuple[int, Tensor]] = {}
         self._ratios: dict[Hashable, list[float]] = defaultdict(lambda: [1.0])
 
-    def velocity(self, step: int, velocity: Tensor) -> None:
+    def velocity(self, step: int, x: Tensor, velocity: Tensor) -> None:
         if self._picks is None:
             generator, count = torch.Generator().manual_seed(0), velocity.numel()
             every = count <= _SAMPLED_VALUES
             self._picks = (
                 torch.arange(count) if every else torch.randint(count, (_SAMPLED_VALUES,), generator=generator)
             )
-        self._velocities.setdefault(step, velocity.flatten()[self._picks.to(velocity.device)].float().cpu())
+        picks = self._picks.to(x.device)
+        self._samples.setdefault(step, (x.flatten()[picks].cpu().double(), velocity.flatten()[picks].cpu().double()))
 
     def residual(self, step: int, branch: Hashable, residual: Tensor) -> None:
         norms = magcache.token_norms(residual).cpu()
@@ -77,6 +90,15 @@ class Recorder:
         if earlier_step == step - 1 and earlier.shape == norms.shape:
             self._ratios[branch].append(magcache.magnitude_ratio(norms, earlier))
         self._norms[branch] = step, norms
+
+    def _smooth_velocities(self) -> Tensor:
+        """Rebuilt from the changes in the clean estimate: the same under Euler, and free of any noise a sampler adds."""
+        x, velocities = (
+            torch.stack(column) for column in zip(*map(self._samples.get, sorted(self._samples)), strict=True)
+        )
+        sigmas = torch.tensor(self._sigmas[:-1], dtype=torch.float64)[:, None]
+        changes = -(x - sigmas * velocities).diff(dim=0) / sigmas[1:]
+        return torch.cat([velocities[:1], changes]).cumsum(dim=0)
 
     def result(self) -> Calibration | None:
         """None unless something was seen at every step, and all of it was finite."""
@@ -86,8 +108,8 @@ class Recorder:
         products = [np.cumprod(branch)[kept] for branch in whole if np.isfinite(branch).all() and branch.min() > 0]
         ratios = [[1.0, *(product[1:] / product[:-1]).tolist()] for product in products]
         gram = None
-        if len(self._velocities) == steps:
-            velocities = torch.stack([self._velocities[step] for step in kept]).double()
+        if len(self._samples) == steps:
+            velocities = self._smooth_velocities()[kept]
             gram = (velocities @ velocities.T / velocities.shape[1]).tolist() if velocities.isfinite().all() else None
         sigmas = [*(self._sigmas[step] for step in kept), self._sigmas[-1]]
         return Calibration(sigmas, ratios or None, gram) if ratios or gram else None

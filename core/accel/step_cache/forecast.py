@@ -1,78 +1,87 @@
 """What the forecast puts in place of a skipped step, and how it makes amends at the next computed one.
 
-A skipped step's velocity is extrapolated over the noise level from the last two computed ones. When the next is
-computed, the skipped ones can be interpolated instead, which is far closer; the difference that this would have made
-to the latent is added to that step's velocity.
+A skipped step's velocity is extrapolated over the noise level from the last two computed ones. Once the next is
+computed, the skipped ones can be interpolated instead, which is closer. The difference that this would have made to
+the latent goes into that step's velocity.
 """
 
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-DAMPING = 0.25
-HISTORY = 3
+from .calibration import polynomial_weights
+
+DAMPING = 0.6
+AMENDS = 0.5
 
 
-def foresight(known: Sequence[float], sigmas: np.ndarray) -> np.ndarray:
-    """Weights [sigmas, known] of the computed velocities in each forecast. The slope fades over a long gap."""
-    weights = np.zeros((len(sigmas), len(known)))
-    weights[:, -1] = 1
-    if len(known) > 1:
-        reach = (known[-1] - sigmas) / (known[-2] - known[-1])
-        reach = reach / (1 + DAMPING * reach)
-        weights[:, -1] += reach
-        weights[:, -2] -= reach
-    return weights
+def reach(before: np.ndarray, last: float, sigmas: np.ndarray) -> np.ndarray:
+    """How many times the last computed change is added again at each of `sigmas`. It levels off over a long gap."""
+    straight = (last - sigmas) / (before - last)
+    return straight / (1 + DAMPING * straight)
 
 
-def hindsight(known: Sequence[float], sigmas: np.ndarray) -> np.ndarray:
-    """Weights [sigmas, known] that interpolate between the last two computed velocities."""
-    weights = np.zeros((len(sigmas), len(known)))
-    weights[:, -1] = (known[-2] - sigmas) / (known[-2] - known[-1])
-    weights[:, -2] = 1 - weights[:, -1]
-    return weights
+class _Computed(NamedTuple):
+    step: int
+    x: Tensor
+    velocities: list[Tensor]
 
 
 class Forecaster:
-    """For one set of conditionings. Holds three latents per guidance branch."""
+    """For one set of conditionings. Holds three steps' latents and velocities."""
 
     def __init__(self, sigmas: Sequence[float]) -> None:
         self._sigmas = np.array(sigmas)
-        self._history: deque[tuple[int, list[Tensor]]] = deque(maxlen=HISTORY)
-        self._forecast: list[int] = []
+        self._history: deque[_Computed] = deque(maxlen=3)
+        self._pending: list[int] = []
 
     def last_step(self, x: Tensor) -> int:
         """The last computed step, or -1 if there is none of this shape."""
-        if self._history and self._history[-1][1][0].shape != x.shape:
+        if self._history and self._history[-1].x.shape != x.shape:
             self._history.clear()
-            self._forecast.clear()
-        return self._history[-1][0] if self._history else -1
+            self._pending.clear()
+        return self._history[-1].step if self._history else -1
 
     def predict(self, step: int) -> list[Tensor]:
-        self._forecast.append(step)
-        return self._mix(foresight(self._known(), self._sigmas[[step]])[0])
+        self._pending.append(step)
+        return self._mix(self._foresight([step])[0])
 
-    def correct(self, step: int, velocities: list[Tensor]) -> list[Tensor]:
-        skipped, self._forecast = np.array(self._forecast, dtype=int), []
-        used = foresight(self._known(), self._sigmas[skipped]) if len(skipped) else None
-        self._history.append((step, velocities))
+    def hold(self, step: int, x: Tensor) -> list[Tensor]:
+        """Aim at the last clean estimate. After fresh noise the velocity has jumped, and there is no trend to follow."""
+        last = self._history[-1]
+        return [(x - last.x + float(self._sigmas[last.step]) * v) / float(self._sigmas[step]) for v in last.velocities]
+
+    def correct(self, step: int, x: Tensor, velocities: list[Tensor]) -> list[Tensor]:
+        skipped, self._pending = self._pending, []
+        used = np.pad(self._foresight(skipped), ((0, 0), (0, 1))) if skipped else None
+        self._history.append(_Computed(step, x.clone(), velocities))
         if used is None:
             return velocities
-        widths = -np.diff(self._sigmas)
-        used = np.pad(used, ((0, 0), (0, 1)))[:, -len(self._history) :]
-        weights = widths[skipped] @ (hindsight(self._known(), self._sigmas[skipped]) - used) / widths[step]
-        weights[-1] += 1
-        return self._mix(weights)
+        widths, sigma = -np.diff(self._sigmas), float(self._sigmas[step])
+        better = polynomial_weights(self._sigmas[[entry.step for entry in self._history]], self._sigmas[skipped])
+        shifts = self._mix(AMENDS * widths[skipped] @ (used[:, -len(self._history) :] - better))
+        # The latent should have been `shift` away. From there the same clean estimate means another velocity.
+        moved = [velocity + shift / sigma for velocity, shift in zip(velocities, shifts, strict=True)]
+        self._history[-1] = self._history[-1]._replace(velocities=moved)
+        return [velocity - shift / float(widths[step]) for velocity, shift in zip(moved, shifts, strict=True)]
 
-    def _known(self) -> list[float]:
-        return [self._sigmas[step] for step, _ in self._history]
+    def _foresight(self, steps: list[int]) -> np.ndarray:
+        """Weights [steps, history]."""
+        known, weights = (
+            self._sigmas[[entry.step for entry in self._history]],
+            np.zeros((len(steps), len(self._history))),
+        )
+        if len(known) > 1:
+            weights[:, -2] = -reach(known[-2], known[-1], self._sigmas[steps])
+        weights[:, -1] = 1 - weights.sum(axis=1)
+        return weights
 
     def _mix(self, weights: np.ndarray) -> list[Tensor]:
-        mixed = [torch.zeros_like(velocity) for velocity in self._history[-1][1]]
-        for weight, (_, velocities) in zip(weights, self._history, strict=True):
-            for total, velocity in zip(mixed, velocities, strict=True):
+        mixed = [velocity.new_zeros(velocity.shape) for velocity in self._history[-1].velocities]
+        for weight, entry in zip(weights, self._history, strict=True):
+            for total, velocity in zip(mixed, entry.velocities, strict=True):
                 total.add_(velocity, alpha=float(weight))
         return mixed

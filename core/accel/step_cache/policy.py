@@ -44,7 +44,7 @@ def from_calibrations(
                 return _magcache(settings, calibration.ratios_at(sigmas), magcache.PRESETS[settings.preset])
             if settings.method == "forecast" and calibration.gram:
                 budget = settings.budget or forecast_plan.preset_budget(settings.preset, len(sigmas) - 1)
-                computed = forecast_plan.plan(calibration.gram_at(sigmas), sigmas, budget)
+                computed = forecast_plan.plan(calibration, sigmas, budget)
                 return Plan(computed, f"budget {budget}")
     return None
 

@@ -31,6 +31,8 @@ class StepCacheRun:
         self._computed: set[int] = set()
         self._residuals: dict[Hashable, tuple[int, Tensor]] = {}
         self._forecasters: dict[Hashable, Forecaster] = defaultdict(lambda: Forecaster(self.sigmas))
+        self._heading: tuple[int, Tensor, Tensor] | None = None
+        self._noisy = False
         self._lock = threading.Lock()
         if settings:
             self._choose(settings)
@@ -67,10 +69,23 @@ class StepCacheRun:
         """The velocity of each guidance branch at `x`, computed or forecast. `key` names the set of conditionings."""
         if not self.skips("forecast"):
             return compute()
+        self._listen_for_noise(step, x)
         forecaster = self._forecasters[key]
         if self._skip(step, forecaster.last_step(x)):
-            return forecaster.predict(step)
-        return forecaster.correct(step, compute())
+            return forecaster.hold(step, x) if self._noisy else forecaster.predict(step)
+        return forecaster.correct(step, x, compute())
+
+    def _listen_for_noise(self, step: int, x: Tensor) -> None:
+        """A sampler adds noise if it lands further from where the last velocity pointed than that step was long."""
+        if self._heading and not self._noisy:
+            earlier, start, velocity = self._heading
+            stride = (self.sigmas[step] - self.sigmas[earlier]) * velocity
+            if earlier < step and x.shape == start.shape and (x - start - stride).norm() > stride.norm():
+                self._noisy = True
+                self.report.note(
+                    "This sampler adds noise at each step, so skipped steps hold the last estimate and the picture "
+                    "moves more; euler and dpmpp_2m forecast better."
+                )
 
     def blocks(self, step: int, keys: Sequence[Hashable], tokens: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
         """The block stack's output, computed or from the last residual. The batch has an equal share for each key."""
@@ -118,12 +133,16 @@ class StepCacheRun:
                 self._computed.add(step)
 
     def observe(self, step: int, x: Tensor, guided: Tensor) -> None:
+        """The velocity that the solver is given at `x`."""
         if self.recorder:
-            self.recorder.velocity(step, guided)
+            self.recorder.velocity(step, x, guided)
+        elif self.skips("forecast"):
+            self._heading = step, x.clone(), guided
 
     def release(self) -> None:
         self._residuals.clear()
         self._forecasters.clear()
+        self._heading = None
 
     def finish(self) -> None:
         """After a run that completed: save what it taught, and report."""

@@ -1,7 +1,9 @@
 """One call of Anima's DiT."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +11,11 @@ from torch.nn import functional
 
 from ..base import AroundBlocks, Denoiser, Tensors, run_blocks
 from ..shared import padded
+from .block import KeysValues
 
 CONTEXT_ROWS = 512
 """The DiT attends, unmasked, to the adapter's output padded with zeros to this length. The zeros matter."""
+_REMEMBERED_BYTES = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -19,16 +23,22 @@ class Context:
     rows: Tensor
     bias: Tensor | None
     """Added to the attention logits of each row, [batch, 1, 1, rows]."""
+    known: dict[int, KeysValues] = field(default_factory=dict)
+    """Each block's keys and values of these rows, from the first step on."""
 
 
 class AnimaDenoiser(Denoiser):
+    savings = "the rotary table, the adapter's output and, in sampling, the prompt's keys and values"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._adapter_outputs: dict[bytes, Tensor] = {}
+        self._remembered = 0
+
     @torch.no_grad()
     def prepare(self, conditions: Sequence[Tensors]) -> Context:
         device, dtype = self.loaded.device, self.loaded.dtype
-        states, state_mask = padded([c["states"] for c in conditions], device, dtype)
-        ids, mask = padded([c["t5_ids"] for c in conditions], device, torch.long)
-        weights, _ = padded([c.get("t5_weights", torch.ones(len(c["t5_ids"]))) for c in conditions], device, dtype)
-        rows = self.loaded.nets["adapter"](states, ids, mask, state_mask) * weights.unsqueeze(-1)
+        rows, mask = padded([self._adapted(condition) for condition in conditions], device, dtype)
         lengths = mask.sum(dim=1, keepdim=True)
 
         # Zero rows give zero keys and values, so one of them, biased by the log of their number, stands for all.
@@ -40,6 +50,22 @@ class AnimaDenoiser(Denoiser):
         rows = functional.pad(rows, (0, 0, 0, max(0, CONTEXT_ROWS - rows.shape[1])))
         seen = torch.arange(rows.shape[1], device=device) < lengths.clamp_min(CONTEXT_ROWS)
         return Context(rows, None if seen.all() else seen.to(dtype).log()[:, None, None])
+
+    def _adapted(self, condition: Tensors) -> Tensor:
+        """The adapter is frozen, so a caption goes through it once in a run, and alone: its batch cannot affect it."""
+        states, ids = condition["states"], condition["t5_ids"]
+        key = hashlib.sha256(
+            b"".join(t.cpu().contiguous().view(torch.uint8).numpy().data for t in (states, ids))
+        ).digest()
+        if (rows := self._adapter_outputs.get(key)) is None:
+            device, dtype = self.loaded.device, self.loaded.dtype
+            rows = self.loaded.nets["adapter"](states.to(device, dtype)[None], ids.to(device, torch.long)[None])[
+                0
+            ].cpu()
+            if not self.reference and self._remembered < _REMEMBERED_BYTES:
+                self._adapter_outputs[key] = rows
+                self._remembered += rows.nbytes
+        return rows * condition["t5_weights"].to(rows)[:, None] if "t5_weights" in condition else rows
 
     def __call__(
         self,
@@ -57,15 +83,21 @@ class AnimaDenoiser(Denoiser):
             x = functional.pad(x, (0, width % 2, 0, height % 2, 0, 0), mode="circular")
         x = torch.cat([x, torch.zeros_like(x[:, :1])], dim=1)
         tokens = dit.patch_embed(x).flatten(1, 3)
-        shared_modulation, time = dit.time_embed(tokens, sigma.float())
+        shared, time = dit.time_embed(tokens, sigma.float())
 
         def blocks(tokens: Tensor) -> Tensor:
-            rotary, context = dit.rope(x), prepared.rows.expand(batch, -1, -1)
-            for block in dit.transformer_blocks:
-                tokens = self._call_block(block, tokens, context, time, shared_modulation, rotary, None, prepared.bias)
+            rotary = self._rotary(
+                x, lambda: tuple(table.chunk(2, dim=-1)[0][:, None].contiguous() for table in dit.rope(x))
+            )
+            activated, reuse = functional.silu(time), not (self.reference or torch.is_grad_enabled())
+            for place, block in enumerate(dit.transformer_blocks):
+                context = prepared.known.get(place, prepared.rows) if reuse else prepared.rows
+                tokens, keys_values = self._call_block(block, tokens, activated, shared, rotary, context, prepared.bias)
+                if reuse:
+                    prepared.known[place] = keys_values
             return tokens
 
-        patches = dit.proj_out(dit.norm_out(around(tokens, blocks), time, shared_modulation))
+        patches = dit.proj_out(dit.norm_out(around(tokens, blocks), time, shared))
         patches = patches.view(batch, frames, x.shape[-2] // 2, x.shape[-1] // 2, 2, 2, channels)
         velocity = torch.einsum("bfhwyxc->bcfhywx", patches).reshape(batch, channels, frames, *x.shape[-2:])
         return velocity[..., :height, :width].float()

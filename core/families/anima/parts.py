@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import nn
 
+from ...accel.quantize import Quantizable
 from ...weights.blueprint import Blueprint
 from ...weights.checkpoint import Checkpoint
 from ...weights.naming import Source, rename, renamed
 from ..base import Part
-from ..shared import DIT_PREFIXES, VAE_PREFIXES, qwen_config
+from ..shared import DIT_PREFIXES, QWEN_LAYERS, VAE_LAYERS, VAE_PREFIXES, qwen_config
+from .block import equip
 
 DIT, ADAPTER, QWEN, VAE = "Anima DiT", "Anima text adapter", "Qwen3 text encoder", "Qwen-Image VAE"
 
@@ -60,7 +62,10 @@ def _build_dit(config: Mapping[str, Any]) -> nn.Module:
     channels = config.get("in_channels", 16) + config.get("concat_padding_mask", True)
     # `max_size` only bounds the rotary table, at 2048 px as published.
     changes = {"in_channels": channels, "concat_padding_mask": False, "max_size": (128, 2048, 2048)}
-    return CosmosTransformer3DModel.from_config({**config, **changes})
+    dit = CosmosTransformer3DModel.from_config({**config, **changes})
+    for block in dit.transformer_blocks:
+        equip(block)
+    return dit
 
 
 def _build_adapter(config: Mapping[str, Any]) -> nn.Module:
@@ -167,6 +172,7 @@ PARTS = {
         _dit_from_file,
         lambda weights, config: Blueprint(DIT, weights, _build_dit, config),
         (dit_naming, Source),
+        Quantizable(r"transformer_blocks\.\d+\.(attn|ff).*", gentle=r"transformer_blocks\.\d+\.norm.*"),
     ),
     "adapter": Part(
         ADAPTER,
@@ -181,6 +187,9 @@ PARTS = {
         _qwen_from_file,
         _qwen_from_folder,
         [renamed([("^", prefix)]) for prefix in ("lora_te_", "text_encoders.qwen3_06b.transformer.model.")],
+        QWEN_LAYERS,
     ),
-    "vae": Part(VAE, "vae", _vae_from_file, lambda weights, config: Blueprint(VAE, weights, _build_vae, config)),
+    "vae": Part(
+        VAE, "vae", _vae_from_file, lambda weights, config: Blueprint(VAE, weights, _build_vae, config), (), VAE_LAYERS
+    ),
 }

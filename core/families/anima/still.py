@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...weights.narrow import dense_weight
+
 
 def encode(vae: Any, pixels: Tensor) -> Tensor:
     """[batch, 3, height, width] in -1..1 to the posterior's mean."""
@@ -33,7 +35,7 @@ def decode(vae: Any, latent: Tensor) -> Tensor:
 
 
 def _conv(conv: Any, x: Tensor) -> Tensor:
-    return functional.conv2d(x, conv.weight[:, :, -1], conv.bias, padding=conv.kernel_size[-1] // 2)
+    return functional.conv2d(x, dense_weight(conv)[:, :, -1], conv.bias, padding=conv.kernel_size[-1] // 2)
 
 
 def _activate(norm: nn.Module, x: Tensor) -> Tensor:

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from ...accel.attention import sdpa
+from ...accel.compile import project
 
 
 class JointAttention:
@@ -22,31 +24,37 @@ class JointAttention:
         attention_mask: Tensor | None,
         image_rotary_emb: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        def heads(projection: Any, tokens: Tensor) -> Tensor:
-            return projection(tokens).unflatten(2, (attn.heads, -1))
-
-        def joined(for_video: Any, norm: Any, for_context: Any, context_norm: Any) -> Tensor:
-            video, context = heads(for_video, hidden_states), heads(for_context, encoder_hidden_states)
-            if norm is not None:
-                video, context = _rotate(norm(video), image_rotary_emb), context_norm(context)
-            return torch.cat([video, context], dim=1).transpose(1, 2)
-
-        mixed = functional.scaled_dot_product_attention(
-            joined(attn.to_q, attn.norm_q, attn.add_q_proj, attn.norm_added_q),
-            joined(attn.to_k, attn.norm_k, attn.add_k_proj, attn.norm_added_k),
-            joined(attn.to_v, None, attn.add_v_proj, None),
-            attention_mask,
+        query, key, value = project(attn, hidden_states)
+        video = _rotate(attn.norm_q(query), image_rotary_emb), _rotate(attn.norm_k(key), image_rotary_emb), value
+        query, key, value = (
+            linear(encoder_hidden_states).unflatten(2, (attn.heads, -1))
+            for linear in (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
         )
+        context = attn.norm_added_q(query), attn.norm_added_k(key), value
+        joined = [torch.cat(pair, dim=1).transpose(1, 2) for pair in zip(video, context, strict=True)]
+        del video
+        mixed = attn.attend(*joined, attention_mask)
         lengths = [hidden_states.shape[1], encoder_hidden_states.shape[1]]
-        video, context = mixed.transpose(1, 2).flatten(2).split(lengths, dim=1)
-        return attn.to_out[0](video), attn.to_add_out(context)
+        for_video, for_context = mixed.transpose(1, 2).flatten(2).split(lengths, dim=1)
+        return attn.to_out[0](for_video), attn.to_add_out(for_context)
+
+
+def equip(attn: Any) -> None:
+    attn.set_processor(JointAttention())
+    attn.attend, attn.fused = sdpa, None
 
 
 def rotations(cos: Tensor, sin: Tensor) -> Tensor:
-    """diffusers' tables, which repeat each angle, as one complex number per pair: [tokens, 1, head size / 2]."""
-    return torch.complex(cos[:, ::2], sin[:, ::2]).unsqueeze(1)
+    """diffusers' tables, which repeat each angle, as [tokens, 1, head size / 2, cos and sin]."""
+    return torch.stack([cos[:, ::2], sin[:, ::2]], dim=-1).unsqueeze(1)
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+    """One complex product is the fastest eagerly, but the compiler has no complex numbers."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():
+        (first, second), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=-1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return turned.flatten(-2).to(x.dtype)

@@ -29,6 +29,8 @@ class Prepared:
 
 
 class Hunyuan15Denoiser(Denoiser):
+    savings = "the rotary table, and the glyph and vision projections"
+
     def prepare(self, conditions: Sequence[Tensors]) -> Prepared:
         device, dtype, config = self.loaded.device, self.loaded.dtype, self.loaded.nets["dit"].config
 
@@ -101,7 +103,7 @@ class Hunyuan15Denoiser(Denoiser):
             keys = None
             if prepared.valid is not None:
                 keys = functional.pad(prepared.valid, (tokens.shape[1], 0), value=True)[:, None, None]
-            turns = rotations(*dit.rope(x))
+            turns = self._rotary(x, lambda: rotations(*dit.rope(x)))
             for block in dit.transformer_blocks:
                 tokens, context = self._call_block(block, tokens, context, time, keys, turns)
             return tokens

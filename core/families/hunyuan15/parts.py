@@ -6,14 +6,15 @@ from typing import Any
 
 from torch import nn
 
+from ...accel.quantize import Quantizable
 from ...errors import KilnError
 from ...weights.blueprint import Blueprint
 from ...weights.checkpoint import Checkpoint
 from ...weights.naming import Naming, Source
 from ..base import Part
-from ..shared import DIT_PREFIXES, VAE_PREFIXES, qwen_config
+from ..shared import DIT_PREFIXES, QWEN_LAYERS, VAE_LAYERS, VAE_PREFIXES, qwen_config
 from . import names
-from .attention import JointAttention
+from .attention import equip
 from .vae_layers import use_lean_attention
 
 DIT, VAE = "HunyuanVideo 1.5 DiT", "HunyuanVideo 1.5 VAE"
@@ -29,7 +30,7 @@ def _build_dit(config: Mapping[str, Any]) -> nn.Module:
 
     dit = HunyuanVideo15Transformer3DModel.from_config(dict(config))
     for block in dit.transformer_blocks:
-        block.attn.set_processor(JointAttention())
+        equip(block.attn)
     return dit
 
 
@@ -201,12 +202,24 @@ def _siglip_blueprint(file: Checkpoint, config: dict[str, Any]) -> Blueprint:
     return Blueprint(SIGLIP, weights, _build_siglip, config, lambda key: Source(key.removeprefix("vision_model.")))
 
 
+_DIT_LAYERS = Quantizable(
+    r"transformer_blocks\.\d+\.(attn\.to_(q|k|v|out)|ff\.).*",
+    gentle=r"transformer_blocks\.\d+\.(norm1|attn\.(add_|to_add)|ff_context).*|context_embedder\.token_refiner.*",
+)
+
 PARTS = {
     "dit": Part(
-        DIT, "transformer", _dit_from_file, _dit_blueprint, (names.host, names.repackaged, names.tencent, Source)
+        DIT,
+        "transformer",
+        _dit_from_file,
+        _dit_blueprint,
+        (names.host, names.repackaged, names.tencent, Source),
+        _DIT_LAYERS,
     ),
-    "text_encoder": Part(QWEN, "text_encoder", _qwen_from_file, _qwen_from_folder),
+    "text_encoder": Part(QWEN, "text_encoder", _qwen_from_file, _qwen_from_folder, (), QWEN_LAYERS),
     "glyph_encoder": Part(BYT5, "text_encoder_2", _byt5_from_file, _byt5_blueprint),
     "vision_encoder": Part(SIGLIP, "image_encoder", _siglip_from_file, _siglip_blueprint),
-    "vae": Part(VAE, "vae", _vae_from_file, lambda weights, config: Blueprint(VAE, weights, _build_vae, config)),
+    "vae": Part(
+        VAE, "vae", _vae_from_file, lambda weights, config: Blueprint(VAE, weights, _build_vae, config), (), VAE_LAYERS
+    ),
 }

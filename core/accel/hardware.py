@@ -1,0 +1,38 @@
+"""Devices as plain descriptions, so that every decision about them can be tested without one."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    name: str = ""
+    capability: tuple[int, int] = (0, 0)
+    """CUDA's. (0, 0) for anything that is not an NVIDIA card."""
+    total_bytes: int = 0
+    free_bytes: int = 0
+    """Both are 0 where unknown, as on a CPU."""
+
+    @property
+    def consumer(self) -> bool:
+        return "GeForce" in self.name
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.device})" if self.name else str(self.device)
+
+
+def describe(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        return Hardware(device)
+    device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    capability = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
+    free, total = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return Hardware(device, torch.cuda.get_device_name(device), capability, total, free + cached)
+
+
+def other_gpus(first: Hardware) -> list[Hardware]:
+    count = torch.cuda.device_count() if first.device.type == "cuda" else 0
+    return [describe(torch.device("cuda", index)) for index in range(count) if index != first.device.index]

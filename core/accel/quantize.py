@@ -1,0 +1,147 @@
+"""Choosing a quantization for a device, proving it there, and converting layers as they load."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from ..errors import KilnError, brief
+from ..weights import narrow
+from ..weights.blueprint import Blueprint
+from ..weights.narrow import Narrow, Product
+from ..weights.stored_formats import FP8
+from . import products
+from .hardware import Hardware
+
+BYTES_PER_VALUE = {"int8": 1.0, "fp8_storage": 1.0, "fp8_compute": 1.0, "int4": 0.5 + 4 / narrow.INT4_GROUP}
+_LARGE_VAE_VALUES = 500_000_000
+_PROBE_ERROR = 0.08
+"""fp8 activations alone are off by about 3%. A broken kernel is off by about 100%."""
+_LAYERS = (nn.Linear, nn.Conv2d, nn.Conv3d)
+
+
+@dataclass(frozen=True)
+class Quantizable:
+    """Regular expressions for a network's layers. All others are sensitive, and keep the file's precision."""
+
+    main: str
+    gentle: str = "(?!)"
+    """Large but delicate, such as modulation: never below 8 bits, and their inputs are never rounded."""
+
+    def scheme_of(self, path: str, layer: nn.Module, scheme: str) -> str | None:
+        if not isinstance(layer, _LAYERS):
+            return None
+        if re.fullmatch(self.gentle, path):
+            return "int8" if scheme == "int4" else scheme
+        return scheme if re.fullmatch(self.main, path) else None
+
+
+def candidates(kind: str, hardware: Hardware, values: int) -> list[str]:
+    """What `auto` tries, in order, for a "denoiser", a "text encoder" or a "VAE" of so many values."""
+    storage = "int8" if hardware.device.type == "mps" else "fp8_storage"  # Apple's GPUs have no fp8 type.
+    if kind == "text encoder":
+        return []  # It runs once per prompt, and its error shows in every step.
+    if kind == "VAE":
+        return [storage] if values > _LARGE_VAE_VALUES else []
+    if hardware.capability >= (8, 9):
+        # GeForce cards run fp8 at half rate when it accumulates in fp32.
+        return ["int8", "fp8_compute"] if hardware.consumer else ["fp8_compute", "int8"]
+    return ["int8"] if hardware.capability >= (8, 0) or hardware.device.type == "cpu" else [storage]
+
+
+def choose(
+    asked: str, kind: str, blueprint: Blueprint, hardware: Hardware, dtype: torch.dtype
+) -> tuple[str | None, str]:
+    """The scheme, or None and why. Nothing is loaded yet, so `auto` may still settle for dense weights."""
+    if asked == "off":
+        return None, ""
+    values, reasons = sum(parameter.numel() for parameter in blueprint.skeleton.parameters()), []
+    for scheme in candidates(kind, hardware, values) if asked == "auto" else [asked]:
+        if (reason := _trial(scheme, hardware, dtype)) is None:
+            return scheme, ""
+        if asked != "auto":
+            raise KilnError(
+                f"The {blueprint.title} cannot be {asked} on {hardware}, as {reason}: choose auto or another."
+            )
+        reasons.append(f"{scheme} failed, as {reason}")
+    return None, "; ".join(reasons) or f"auto keeps this {kind} as it is"
+
+
+def _trial(scheme: str, hardware: Hardware, dtype: torch.dtype) -> str | None:
+    if scheme == "fp8_compute" and hardware.device.type != "cpu" and hardware.capability < (8, 9):
+        return "fp8 arithmetic needs an NVIDIA card from the RTX 40 series on"
+    try:
+        layer = nn.Linear(64, 64, bias=False, device="meta")
+        weight = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).to(hardware.device)
+        Converter(scheme, Quantizable(""), hardware, dtype)("", layer, Narrow(weight, None))
+        _probe(layer)
+    except Exception as error:
+        return f"a trial layer failed ({brief(error)})"
+    return None
+
+
+@dataclass(frozen=True)
+class Converter:
+    scheme: str
+    layers: Quantizable
+    hardware: Hardware
+    dtype: torch.dtype
+
+    def __call__(self, path: str, layer: nn.Module, stored: Narrow) -> bool:
+        scheme = self.layers.scheme_of(path, layer, self.scheme)
+        if scheme is None:
+            # A 16-bit weight needn't take 32 bits just because the arithmetic does.
+            keep = type(layer) is nn.Linear and stored.values.itemsize == 2 < self.dtype.itemsize
+            if keep:
+                narrow.adopt(layer, stored, self.dtype)
+            return keep
+        product = None if re.fullmatch(self.layers.gentle, path) else self.product()
+        narrow.adopt(layer, encoded(stored, scheme), self.dtype, product)
+        return True
+
+    def product(self) -> Product | None:
+        if self.scheme == "fp8_compute":
+            return products.fp8_product
+        return products.int8_route(self.hardware) if self.scheme == "int8" else None
+
+    def verify(self, net: nn.Module) -> None:
+        """Every chosen layer is converted, none has a hook that casts, and one of each shape gives the right product."""
+        probed = set()
+        for path, layer in net.named_modules():
+            if self.layers.scheme_of(path, layer, self.scheme) and not narrow.is_narrow(layer):
+                raise ValueError(f"{path} was left dense")
+            if layer._forward_pre_hooks or layer._forward_hooks or hasattr(layer, "_diffusers_hook"):
+                raise ValueError(f"a hook was left on {path}")
+            if isinstance(layer, narrow.NarrowLinear) and layer.product and layer.dense_shape not in probed:
+                probed.add(layer.dense_shape)
+                _probe(layer, self.hardware.device)
+
+
+def encoded(stored: Narrow, scheme: str) -> Narrow:
+    """A weight that the file already holds in this format is not rounded a second time."""
+    have = stored.values.dtype
+    if have in {"int8": [torch.int8], "fp8_storage": FP8, "fp8_compute": FP8[:1]}.get(scheme, ()):
+        return stored
+    weight = stored.widened(stored.values.shape, torch.float32) if have.itemsize == 1 else stored.values
+    if scheme == "int4":
+        return narrow.to_4_bits(weight)
+    return narrow.to_8_bits(weight, torch.int8 if scheme == "int8" else torch.float8_e4m3fn)
+
+
+@torch.no_grad()
+def _probe(layer: nn.Module, device: torch.device | None = None) -> None:
+    """A real forward, long and short, with a row of zeros as padding has."""
+    assert isinstance(layer, narrow.NarrowLinear)
+    home = layer.weight.device
+    layer.to(device or home)
+    for rows in (2 * products.MIN_ROWS, 3):
+        x = torch.randn(rows, layer.in_features, generator=torch.Generator().manual_seed(0))
+        x = x.to(layer.weight.device, layer.compute_dtype).index_fill_(
+            0, torch.tensor(1, device=layer.weight.device), 0
+        )
+        expected = functional.linear(x, narrow.dense_weight(layer), layer.bias).float()
+        if not (layer(x).float() - expected).norm() <= _PROBE_ERROR * expected.norm():
+            raise ArithmeticError("its product was wrong or not finite")
+    layer.to(home)
