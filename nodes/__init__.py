@@ -2,13 +2,26 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from .accelerate import Accelerate, SaveQuantized
 from .dataset import BuildCache, CheckCache, Dataset
 from .loading import ApplyLora, LoadModel, LoadModelFolder
 from .sampling import Sampler
 from .step_cache import MagCache
 from .training import TrainLora
 
-NODES = [LoadModel, LoadModelFolder, Dataset, BuildCache, CheckCache, TrainLora, ApplyLora, MagCache, Sampler]
+NODES = [
+    LoadModel,
+    LoadModelFolder,
+    Dataset,
+    BuildCache,
+    CheckCache,
+    TrainLora,
+    ApplyLora,
+    Accelerate,
+    MagCache,
+    Sampler,
+    SaveQuantized,
+]
 
 
 class FramekilnExtension(ComfyExtension):

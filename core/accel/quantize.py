@@ -30,10 +30,13 @@ class Quantizable:
     gentle: str = "(?!)"
     """Large but delicate, such as modulation: never below 8 bits, and their inputs are never rounded."""
 
+    def is_gentle(self, path: str) -> bool:
+        return re.fullmatch(self.gentle, path) is not None
+
     def scheme_of(self, path: str, layer: nn.Module, scheme: str) -> str | None:
         if not isinstance(layer, _LAYERS):
             return None
-        if re.fullmatch(self.gentle, path):
+        if self.is_gentle(path):
             return "int8" if scheme == "int4" else scheme
         return scheme if re.fullmatch(self.main, path) else None
 
@@ -97,7 +100,7 @@ class Converter:
             if keep:
                 narrow.adopt(layer, stored, self.dtype)
             return keep
-        product = None if re.fullmatch(self.layers.gentle, path) else self.product()
+        product = None if self.layers.is_gentle(path) else self.product()
         narrow.adopt(layer, encoded(stored, scheme), self.dtype, product)
         return True
 

@@ -35,6 +35,9 @@ class StepCacheSettings:
 TIERS = ("eager", "off", "compile", "max")
 BACKENDS = ("auto", "sdpa", "cudnn", "flash", "sage")
 QUANTIZATIONS = ("off", "auto", "int8", "fp8_storage", "fp8_compute", "int4")
+VAE_QUANTIZATIONS = ("off", "auto", "int8", "fp8_storage", "int4")
+"""Rounding its activations to fp8 ruins a VAE's pictures."""
+SAVED_FORMATS = ("int8", "fp8")
 MEMORY_PRESETS = ("auto", "off", "8GB", "12GB", "16GB", "24GB")
 CFG_PARALLEL = ("off", "auto", "on")
 
@@ -59,8 +62,7 @@ class AccelSettings:
         one_of("The attention backend", self.attention, BACKENDS)
         one_of("The quantization", self.quantize, QUANTIZATIONS)
         one_of("The text encoder's quantization", self.quantize_text_encoder, QUANTIZATIONS)
-        # Rounding its activations to fp8 ruins a VAE's pictures.
-        one_of("The VAE's quantization", self.quantize_vae, [q for q in QUANTIZATIONS if q != "fp8_compute"])
+        one_of("The VAE's quantization", self.quantize_vae, VAE_QUANTIZATIONS)
         one_of("The memory preset", self.memory, MEMORY_PRESETS)
         within("The number of offloaded blocks", self.offload_blocks, 0, 1000)
         one_of("CFG parallel", self.cfg_parallel, CFG_PARALLEL)

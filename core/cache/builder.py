@@ -11,10 +11,12 @@ from ..data.roots import ANYWHERE, Roots
 from ..data.types import Dataset
 from ..errors import KilnError
 from ..families.base import Loaded, Tensors
+from ..families.memory import with_room_for_text
 from ..families.model import Model
 from ..families.options import VaeOptions
 from ..prefetch import prefetched
 from ..progress import Progress, silent
+from ..report import Report
 from . import encoding
 from .foreign import import_entries
 from .index import Cache, index
@@ -49,9 +51,10 @@ def build_cache(
     imported, notes = import_entries(model, cache, jobs, roots, progress) if settings.import_foreign else (set(), [])
     todo = {kind: [job for job in jobs if job.kind == kind and job.key not in imported] for kind in KINDS}
 
-    _encode_texts(model, cache, todo["text"], device, progress)
-    _encode_pixels(model, cache, todo["latents"], ["vae"], encoding.latent_entry, device, progress)
-    _encode_pixels(model, cache, todo["start"], family.start_roles, encoding.start_entry, device, progress)
+    report = Report()
+    _encode_texts(model, cache, todo["text"], device, progress, report)
+    _encode_pixels(model, cache, todo["latents"], ["vae"], encoding.latent_entry, device, progress, report)
+    _encode_pixels(model, cache, todo["start"], family.start_roles, encoding.start_entry, device, progress, report)
     for done, job in enumerate(todo["mask"]):
         progress("Reading masks", done, len(todo["mask"]))
         assert job.item
@@ -59,12 +62,15 @@ def build_cache(
     if settings.prune:
         files, size = cache.store.prune(set(cache.needed()))
         notes.append(f"Pruned {files} unused files ({size / 1e6:,.1f} MB).")
-    return _counted(replace(cache, notes=tuple(notes)), {job.key for job in jobs} - imported, imported)
+    return _counted(replace(cache, notes=(*notes, *report.lines())), {job.key for job in jobs} - imported, imported)
 
 
-def _encode_texts(model: Model, cache: Cache, jobs: list[Job], device: torch.device, progress: Progress) -> None:
+def _encode_texts(
+    model: Model, cache: Cache, jobs: list[Job], device: torch.device, progress: Progress, report: Report
+) -> None:
     if jobs:
-        with model.use(model.family.text_roles, device, progress, keep=False) as loaded:
+        model = with_room_for_text(model, device)
+        with model.use(model.family.text_roles, device, progress, keep=False, report=report) as loaded:
             for done, job in enumerate(jobs):
                 progress("Encoding captions", done, len(jobs))
                 _store(cache, job, encoding.text_entry(model, loaded, job.text), "text encoder")
@@ -78,6 +84,7 @@ def _encode_pixels(
     entry: Callable[[Model, Loaded, torch.Tensor, VaeOptions], Tensors],
     device: torch.device,
     progress: Progress,
+    report: Report,
 ) -> None:
     if not jobs:
         return
@@ -88,7 +95,10 @@ def _encode_pixels(
     work.sort(key=lambda pair: -sizes[pair[0].key])
     ahead = max(1, min(4, _DECODED_AHEAD_BYTES // max(sizes.values())))
     decoded = prefetched(lambda pair: (pair[0], encoding.item_pixels(pair[1], pair[0].flipped)), work, ahead)
-    with closing(decoded), model.use(roles, device, progress, precision=options.precision, keep=False) as loaded:
+    with (
+        closing(decoded),
+        model.use(roles, device, progress, precision=options.precision, keep=False, report=report) as loaded,
+    ):
         for done, (job, pixels) in enumerate(decoded):
             progress("Encoding start frames" if job.kind == "start" else "Encoding latents", done, len(work))
             _store(cache, job, entry(model, loaded, pixels, options), "VAE")

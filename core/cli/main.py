@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from typing import NoReturn
 
 from ..errors import KilnError, explained
-from . import cache, calibrate, check, dataset, demo, sample, train
+from . import cache, calibrate, check, dataset, demo, quantize, sample, train
 from .display import Bars
 
 COMMANDS = {
@@ -19,6 +19,7 @@ COMMANDS = {
     "train": train,
     "sample": sample,
     "calibrate": calibrate,
+    "quantize": quantize,
 }
 
 

@@ -1,10 +1,12 @@
 """Flags that several commands share, and the objects that they stand for."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from dataclasses import fields
+from dataclasses import fields, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..accel import settings as accel
 from ..cache.settings import CacheSettings, default_name
 from ..data.roots import clean_path
 from ..data.types import FRAME_EXTRACTIONS, Dataset, DatasetOptions
@@ -67,7 +69,36 @@ def model_from(args: Namespace) -> "Model":
 
     name = args.model if args.model in TINY_MODELS or Path(args.model).exists() else clean_path(args.model)
     files = {role: getattr(args, role) for role in _PARTS if getattr(args, role)}
-    return open_model(name, files, tokenizers=_tokenizer_homes(args, Path(name)), precision=args.precision)
+    settings = accel.AccelSettings(**given(args, accel.AccelSettings))
+    model = open_model(name, files, tokenizers=_tokenizer_homes(args, Path(name)), precision=args.precision)
+    return replace(model, accel=settings)
+
+
+def add_accelerators(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("speed and memory").add_argument
+    add("--tier", choices=accel.TIERS, help="default: eager")
+    add("--attention", choices=accel.BACKENDS, help="default: auto")
+    add("--quantize", choices=accel.QUANTIZATIONS, help="the diffusion model (default: off)")
+    add("--quantize-text-encoder", choices=accel.QUANTIZATIONS)
+    add("--quantize-vae", choices=accel.VAE_QUANTIZATIONS)
+    add("--memory", choices=accel.MEMORY_PRESETS, help="offload until the job fits this (default: auto, the GPU's)")
+    add("--offload-blocks", type=int, metavar="N", help="at least so many blocks wait in RAM")
+    add("--offload-text-encoder", action="store_true")
+    add("--cfg-parallel", choices=accel.CFG_PARALLEL, help="run the negative prompt on a second GPU (default: off)")
+
+
+def add_loras(parser: ArgumentParser, purpose: str) -> None:
+    add = parser.add_argument_group("LoRAs").add_argument
+    add("--lora", type=path, action="append", default=[], metavar="FILE", help=f"{purpose}; may be repeated")
+    add("--lora-strength", type=float, action="append", default=[], metavar="X", help="one per --lora (default: 1)")
+
+
+def with_loras(args: Namespace, model: "Model") -> "Model":
+    if len(args.lora_strength) > len(args.lora):
+        raise KilnError("There are more --lora-strength values than --lora files: give at most one for each.")
+    for file, strength in zip_longest(args.lora, args.lora_strength, fillvalue=1.0):
+        model = model.with_lora(file, strength)
+    return model
 
 
 def runnable_model(args: Namespace) -> "Model":
@@ -131,6 +162,7 @@ def add_cache(parser: ArgumentParser, *, builds: bool = True) -> None:
     add_dataset(parser)
     add_model(parser)
     add_vae(parser)
+    add_accelerators(parser)
     add = parser.add_argument_group("cache").add_argument
     add("--cache-dir", type=path, metavar="DIR", help="default: a folder per dataset in your user cache folder")
     add("--task", choices=TASKS, default="text", help="image-to-video adds each window's first frame as a condition")

@@ -31,6 +31,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def add_request(parser: ArgumentParser) -> None:
     options.add_model(parser)
     options.add_vae(parser)
+    options.add_accelerators(parser)
+    options.add_loras(parser, "to sample with")
     add = parser.add_argument_group("sampling (sizes, steps, CFG and shift default to the model's)").add_argument
     add("--negative", metavar="PROMPT")
     add("--seed", type=int, metavar="S")
@@ -40,22 +42,14 @@ def add_request(parser: ArgumentParser) -> None:
     add("--shift", type=float)
     add("--solver", choices=SOLVER_NAMES)
     add("--image", type=options.path, metavar="FILE", help="the first frame, for image-to-video")
-    add("--lora", type=options.path, action="append", default=[], metavar="FILE", help="may be repeated")
-    add("--lora-strength", type=float, action="append", default=[], metavar="X", help="one per --lora (default: 1)")
     add("--profiles", type=options.path, metavar="DIR", help="step-cache profiles (default: in your user cache folder)")
 
 
 def prepare(args: Namespace) -> tuple["Model", Request]:
-    from ..errors import KilnError
-
     request = Request(**options.given(args, Request) | {"vae": options.vae_from(args)})
-    if len(args.lora_strength) > len(args.lora):
-        raise KilnError("There are more --lora-strength values than --lora files: give at most one for each.")
-    model = options.runnable_model(args)
+    model = options.with_loras(args, options.runnable_model(args))
     from ..data.pixels import open_picture
 
-    for file, strength in zip(args.lora, args.lora_strength + [1.0] * len(args.lora), strict=False):
-        model = model.with_lora(file, strength)
     args.profiles = args.profiles or options.home() / "profiles"
     return model, replace(request, start_image=open_picture(args.image)) if args.image else request
 

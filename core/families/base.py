@@ -57,6 +57,16 @@ class Loaded:
     """The speed tier is off."""
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """Counts of values, for the memory estimate."""
+
+    stream: int
+    """In one sample's residual stream: tokens times width."""
+    kept_per_block: int = 0
+    """What each block remembers for a guidance branch between steps."""
+
+
 class Denoiser(ABC):
     """One call of the flow model. Latents are [batch, channels, frames, height, width] in model space.
 
@@ -181,6 +191,12 @@ class Family(ABC):
     @abstractmethod
     def check_fit(self, blueprints: Mapping[str, Blueprint]) -> None:
         """Raise if parts that are each complete don't belong together."""
+
+    @abstractmethod
+    def footprint(
+        self, dit: Blueprint, latent: Sequence[int], start_image: bool, device: torch.device, dtype: torch.dtype
+    ) -> Footprint:
+        """For one sample of this latent shape and a typical prompt."""
 
     def condition_widths(self, blueprints: Mapping[str, Blueprint]) -> dict[str, int]:
         """The width that the denoiser needs of each tensor of encoder states."""

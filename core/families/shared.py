@@ -15,6 +15,9 @@ from ..weights.checkpoint import Checkpoint
 DIT_PREFIXES = ("", "net.", "model.diffusion_model.", "model.model.", "model.", "diffusion_model.")
 VAE_PREFIXES = ("", "vae.", "first_stage_model.")
 
+TYPICAL_PROMPT = 64
+"""Tokens."""
+
 QWEN_LAYERS = Quantizable(r"layers\..*", gentle=r"layers\.\d+\.mlp\.down_proj")
 """A language model's few huge activations enter through its down projections."""
 VAE_LAYERS = Quantizable(r"(en|de)coder\.(down|mid|up)_block.*")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..accel.step_cache.profiles import ProfileFile
 from ..accel.step_cache.run import StepCacheRun
 from ..errors import KilnError
-from ..families import vae
+from ..families import memory, vae
 from ..families.base import Denoiser, Tensors
 from ..families.model import Model
 from ..families.precision import dtype_name
@@ -20,6 +20,7 @@ from ..progress import Progress, silent
 from ..report import Report
 from . import schedule
 from .conditions import encode_conditions
+from .guidance import branches, second_denoiser
 from .request import Request
 from .solvers import SOLVERS
 
@@ -53,23 +54,34 @@ def sample(
     sigmas = schedule.sigmas(request.steps, request.shift)
     file = profile_file(model, profiles) if profiles and model.step_cache else None
     cache = StepCacheRun(model.step_cache, sigmas, file, report)
-    conditions = encode_conditions(model, request, device, progress)
+    tile, started = vae.resolved(model, request.vae).tile, request.start_image is not None
+    job = memory.Job(
+        request.frames, request.height, request.width, request.batch, started, 1 + (request.cfg != 1), vae_tile=tile
+    )
+    model, job = memory.fitted(model, job, device, report)
+    request = replace(request, vae=replace(request.vae, tile=job.vae_tile))
+    conditions = encode_conditions(model, request, device, progress, report)
 
     # Drawn as the host draws it, so that a seed means the same here and in KSampler.
     noise = torch.randn(request.batch, *shape, generator=torch.Generator().manual_seed(request.seed))
-    with model.use(family.denoiser_roles, device, progress) as loaded:
+    with (
+        model.use(family.denoiser_roles, device, progress, report=report) as loaded,
+        second_denoiser(model, job, device, report, progress) as second,
+    ):
         report.engaged["precision"] = f"{dtype_name(loaded.dtype)} on {device}"
         for lora in model.loras:
             report.engaged[f"LoRA {lora.path.parent.name}/{lora.path.name}"] = lora.summary()
         began = time.perf_counter()
-        latent = denoise(family.denoiser(loaded, report), conditions, noise.to(device), request, cache, progress).cpu()
+        latent = denoise(
+            family.denoiser(loaded, report), conditions, noise.to(device), request, cache, progress, second
+        ).cpu()
         seconds = time.perf_counter() - began
     _require_finite(
         latent, f"The diffusion model {model.name}", "set its precision to fp32, or lower the LoRA strength"
     )
     cache.finish()
 
-    with model.use(["vae"], device, progress, precision=request.vae.precision) as loaded:
+    with model.use(["vae"], device, progress, precision=request.vae.precision, report=report) as loaded:
         clips = []
         for done, row in enumerate(latent.split(1)):
             progress("Decoding", done, len(latent))
@@ -91,25 +103,19 @@ def denoise(
     request: Request,
     cache: StepCacheRun,
     progress: Progress = silent,
+    second: Denoiser | None = None,
 ) -> Tensor:
-    """The two guidance branches are separate calls: prompts of unequal length then need no mask."""
-    prepared, sigmas = [denoiser.prepare([condition]) for condition in conditions], cache.sigmas
+    """`second` takes the negative prompt, at the same time."""
+    with branches(denoiser, second, conditions, cache) as compute:
 
-    def branches(x: Tensor, step: int) -> list[Tensor]:
-        sigma, following = (torch.full((len(x),), level, device=x.device) for level in sigmas[step : step + 2])
-        return [
-            denoiser(x, sigma, context, next_sigma=following, around=partial(cache.blocks, step, [branch]))
-            for branch, context in enumerate(prepared)
-        ]
+        def velocity(x: Tensor, step: int) -> Tensor:
+            progress("Sampling", step, len(cache.sigmas) - 1)
+            wanted, *unwanted = cache.velocities(step, "prompts", x, partial(compute, x, step))
+            guided = unwanted[0] + (wanted - unwanted[0]) * request.cfg if unwanted else wanted
+            cache.observe(step, x, guided)
+            return guided
 
-    def velocity(x: Tensor, step: int) -> Tensor:
-        progress("Sampling", step, len(sigmas) - 1)
-        wanted, *unwanted = cache.velocities(step, "prompts", x, partial(branches, x, step))
-        guided = unwanted[0] + (wanted - unwanted[0]) * request.cfg if unwanted else wanted
-        cache.observe(step, x, guided)
-        return guided
-
-    return SOLVERS[request.solver](velocity, noise, sigmas)
+        return SOLVERS[request.solver](velocity, noise, cache.sigmas)
 
 
 def _check(model: Model, request: Request) -> None:

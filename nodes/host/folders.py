@@ -84,6 +84,11 @@ def runs() -> Path:
     return Path(folder_paths.get_output_directory(), "loras")
 
 
+def saved_models() -> Path:
+    """The stock Load Diffusion Model lists what lies here."""
+    return Path(folder_paths.get_output_directory(), "diffusion_models")
+
+
 def named(parent: Path, name: str, what: str, inside: tuple[str, ...] = ()) -> Path:
     """The entry `name` of `parent`, provided that neither it nor the names `inside` it lead anywhere else."""
     name = name.strip()

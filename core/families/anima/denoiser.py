@@ -18,6 +18,14 @@ CONTEXT_ROWS = 512
 _REMEMBERED_BYTES = 1 << 29
 
 
+def folds_padding(device: torch.device, dtype: torch.dtype) -> bool:
+    """Zero rows give zero keys and values, so one of them, biased by the log of their number, can stand for all.
+
+    That is measured faster on a CPU. A GPU's fastest kernels take no bias, and 16 bits would round it.
+    """
+    return device.type == "cpu" and dtype == torch.float32
+
+
 @dataclass(frozen=True)
 class Context:
     rows: Tensor
@@ -41,9 +49,7 @@ class AnimaDenoiser(Denoiser):
         rows, mask = padded([self._adapted(condition) for condition in conditions], device, dtype)
         lengths = mask.sum(dim=1, keepdim=True)
 
-        # Zero rows give zero keys and values, so one of them, biased by the log of their number, stands for all.
-        # A GPU's fastest kernel takes no bias, and 16 bits would round it.
-        if device.type == "cpu" and dtype == torch.float32 and not self.reference:
+        if folds_padding(device, dtype) and not self.reference:
             self.report.engaged["folded padding"] = "the prompt's zero rows are one biased key (exact)"
             counts = torch.cat([mask, (CONTEXT_ROWS - lengths).clamp_min(0)], dim=1)
             return Context(functional.pad(rows, (0, 0, 0, 1)), counts.float().log()[:, None, None])

@@ -1,17 +1,17 @@
 """Anima behind the family interface."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ...weights.blueprint import Blueprint
-from ..base import Family, Loaded, Tensors
+from ..base import Family, Footprint, Loaded, Tensors
 from ..options import Defaults, VaeOptions
-from ..shared import check_widths, embeddable
+from ..shared import TYPICAL_PROMPT, check_widths, embeddable
 from . import still
-from .denoiser import AnimaDenoiser
+from .denoiser import CONTEXT_ROWS, AnimaDenoiser, folds_padding
 from .parts import PARTS
 from .prompt import weighted_spans
 from .sd_scripts_cache import SdScriptsCache
@@ -79,6 +79,13 @@ class Anima(Family):
 
     def latent_shape(self, vae: Blueprint, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         return vae.settings.z_dim, 1, height // 8, width // 8
+
+    def footprint(
+        self, dit: Blueprint, latent: Sequence[int], start_image: bool, device: torch.device, dtype: torch.dtype
+    ) -> Footprint:
+        width = dit.settings.num_attention_heads * dit.settings.attention_head_dim
+        rows = TYPICAL_PROMPT if folds_padding(device, dtype) else CONTEXT_ROWS
+        return Footprint(latent[2] * latent[3] // 4 * width, 2 * rows * width)
 
     def condition_widths(self, blueprints: Mapping[str, Blueprint]) -> dict[str, int]:
         return {"states": blueprints["adapter"].settings.source_dim}

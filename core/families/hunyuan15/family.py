@@ -1,7 +1,7 @@
 """HunyuanVideo 1.5 behind the family interface."""
 
-import re
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -10,15 +10,16 @@ from torch import Tensor
 
 from ...weights.blueprint import Blueprint
 from ...weights.checkpoint import read_config
-from ..base import Family, Loaded, Tensors
+from ..base import Family, Footprint, Loaded, Tensors
 from ..options import Defaults, VaeOptions
-from ..shared import check_widths, embeddable
+from ..shared import TYPICAL_PROMPT, check_widths, embeddable
 from . import prompt, vision
 from .denoiser import Hunyuan15Denoiser
 from .musubi_cache import MusubiCache
 from .parts import PARTS
 from .vae_layers import patched_convolutions
 
+_VISION_TOKENS = 729
 _TOKENIZERS = {"tokenizer": "qwen25_tokenizer"}
 _METADATA = {
     "ss_base_model_version": "hunyuan_video_1_5",
@@ -51,7 +52,7 @@ class Hunyuan15(Family):
         meanflow = bool(dit.config.get("use_meanflow"))
         large = "720p" in name
         cfg = 1.0 if meanflow or "distill" in name else 6.0
-        shift = (7.0 if re.search("i2v", name) else 9.0) if large else 5.0
+        shift = (7.0 if "i2v" in name else 9.0) if large else 5.0
         return Defaults(
             resolution=640,
             width=1280 if large else 848,
@@ -102,6 +103,12 @@ class Hunyuan15(Family):
 
     def latent_shape(self, vae: Blueprint, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         return vae.settings.latent_channels, (frames - 1) // 4 + 1, height // 16, width // 16
+
+    def footprint(
+        self, dit: Blueprint, latent: Sequence[int], start_image: bool, device: torch.device, dtype: torch.dtype
+    ) -> Footprint:
+        width = dit.settings.num_attention_heads * dit.settings.attention_head_dim
+        return Footprint((math.prod(latent[1:]) + TYPICAL_PROMPT + _VISION_TOKENS * start_image) * width)
 
     def condition_widths(self, blueprints: Mapping[str, Blueprint]) -> dict[str, int]:
         dit = blueprints["dit"].settings

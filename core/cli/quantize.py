@@ -1,0 +1,26 @@
+"""Write the diffusion model at 8 bits, for ComfyUI's stock loader."""
+
+from argparse import ArgumentParser, Namespace
+
+from ..accel.settings import SAVED_FORMATS
+from . import options
+from .display import Bars, Outcome
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("--format", choices=SAVED_FORMATS, default="int8")
+    parser.add_argument(
+        "--out", type=options.path, required=True, metavar="FILE", help="a .safetensors file, or a folder"
+    )
+    options.add_loras(parser, "to merge in")
+
+
+def run(args: Namespace, progress: Bars) -> Outcome:
+    model = options.with_loras(args, options.runnable_model(args))
+    from ..families.export import save_quantized
+
+    file = args.out if args.out.suffix == ".safetensors" else args.out / f"{model.name}-{args.format}.safetensors"
+    layers, size = save_quantized(model, file, args.format, progress), file.stat().st_size
+    fields = {"file": str(file), "format": args.format, "layers": layers, "bytes": size}
+    return Outcome(f"{file}: {layers} layers in {args.format}, {size / 1e6:,.1f} MB", fields)

@@ -1,0 +1,105 @@
+"""Accelerate and Save Quantized."""
+
+from dataclasses import replace
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..core.accel.settings import (
+    BACKENDS,
+    CFG_PARALLEL,
+    MEMORY_PRESETS,
+    QUANTIZATIONS,
+    SAVED_FORMATS,
+    TIERS,
+    VAE_QUANTIZATIONS,
+    AccelSettings,
+)
+from ..core.requirements import MODELS
+from .common import CATEGORY, KilnModel, advanced, choice, model_input, report_output
+from .host import folders
+from .host.display import printable, shown
+from .host.job import job
+
+
+class Accelerate(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="FramekilnAccelerate",
+            display_name="Accelerate (Framekiln)",
+            category=CATEGORY,
+            description="Speed and memory settings for caching, training and sampling. Their reports say what engaged.",
+            inputs=[
+                model_input(),
+                io.Combo.Input(
+                    "tier",
+                    list(TIERS),
+                    tooltip="eager: exact savings. off: the reference. compile and max compile each block first.",
+                ),
+                io.Combo.Input(
+                    "quantize",
+                    list(QUANTIZATIONS),
+                    tooltip="The diffusion model. Approximate. auto picks for your card.",
+                ),
+                io.Combo.Input(
+                    "memory",
+                    list(MEMORY_PRESETS),
+                    tooltip="Offloads as many blocks as it takes to fit. auto is the GPU's free memory.",
+                ),
+                choice(
+                    "attention", BACKENDS, "Tried on your card first. If it fails, sdpa runs and the report says why."
+                ),
+                choice("quantize_text_encoder", QUANTIZATIONS, "Approximate. Cached captions are encoded again."),
+                choice("quantize_vae", VAE_QUANTIZATIONS, "Weights only. Cached latents are encoded again."),
+                advanced(io.Int, "offload_blocks", 0, "At least so many blocks wait in RAM.", min=0, max=1000),
+                advanced(
+                    io.Boolean, "offload_text_encoder", False, "The text encoder's layers visit the GPU one at a time."
+                ),
+                choice(
+                    "cfg_parallel",
+                    CFG_PARALLEL,
+                    "Run the negative prompt on a second GPU. auto does so only where the result is identical.",
+                ),
+            ],
+            outputs=[KilnModel.Output(display_name="model")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, **inputs: Any) -> io.NodeOutput:
+        return io.NodeOutput(replace(model, accel=AccelSettings(**inputs)))
+
+
+class SaveQuantized(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="FramekilnSaveQuantized",
+            display_name="Save Quantized (Framekiln)",
+            category=CATEGORY,
+            description="Writes the diffusion model at 8 bits, with its LoRAs merged, for the stock Load Diffusion Model.",
+            is_output_node=True,
+            inputs=[
+                model_input(),
+                io.Combo.Input(
+                    "format", list(SAVED_FORMATS), tooltip="int8 is the more exact; fp8 opens in older ComfyUI too."
+                ),
+                io.String.Input(
+                    "name", default="", tooltip="In output/diffusion_models. Empty: the model's name and the format."
+                ),
+            ],
+            outputs=[report_output()],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, format: str, name: str) -> io.NodeOutput:
+        stem = name.strip().removesuffix(".safetensors") or f"{model.name}-{format}"
+        with job(*MODELS) as bar:
+            from ..core.families.export import save_quantized
+            from ..core.files import unused_name
+
+            file = folders.named(folders.saved_models(), f"{stem}.safetensors", "name")
+            file = unused_name(file.parent, stem, ".safetensors") if file.exists() else file
+            layers = save_quantized(model, file, format, bar)
+        report = f"{file.name}: {layers} layers in {format}, {file.stat().st_size / 1e6:,.1f} MB"
+        return io.NodeOutput(printable(report), ui=shown(report, file=[str(file)]))
