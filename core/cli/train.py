@@ -13,7 +13,8 @@ from .display import Bars, Outcome
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_cache(parser)
     add = parser.add_argument_group("training").add_argument
-    add("--run", type=options.path, required=True, metavar="DIR", help="the run's folder")
+    # torchrun takes --run for a shortened --run-path, unless a -- comes before the command.
+    add("--run", "--run-dir", type=options.path, required=True, metavar="DIR", help="the run's folder")
     add("--steps", type=int, required=True, metavar="N", help="optimizer steps in all")
     add("--rank", type=int, metavar="N", help="default: the model's")
     add("--alpha", type=float, help="default: the model's")
@@ -64,9 +65,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, progress: Bars) -> Outcome:
-    settings = TrainSettings(
-        **options.given(args, TrainSettings) | {"preview_prompts": tuple(args.preview_prompts or ())}
-    )
+    args.preview_prompts = tuple(args.preview_prompts or ())
+    settings = TrainSettings(**options.given(args, TrainSettings))
     with cache_command.launched(args, progress) as job:
         model = options.runnable_model(args)
         require(*TRAINING)

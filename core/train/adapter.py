@@ -63,6 +63,7 @@ def _attach(family: Family, dit: nn.Module, paths: list[str], settings: TrainSet
     for path in paths:
         layer: Any = dit.get_submodule(path)
         layer.cast_input_dtype_enabled = False
+        layer.training = False  # It has no dropout, and would still draw from the process's generator for it.
         # In fp32 whatever the base is, and from the run's own seed. Autocast lowers them for the products.
         for name, (holder, attribute) in _slots(layer, settings.adapter).items():
             key = (first_of[path] if name.startswith("lokr_w2") else path, name)

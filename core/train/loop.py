@@ -72,6 +72,7 @@ def train(
         adapter = stack.enter_context(attached(model.family, loaded.nets["dit"], settings, device))
         denoiser = model.family.denoiser(loaded, report, checkpointing=settings.gradient_checkpointing)
         trainer = Trainer(denoiser, adapter, settings, ranks)
+        stack.callback(trainer.release)
         if first:
             trainer.restore(first, ranks.share(run.read_state() if ranks.writes else {}))
             report.note(f"Continued from step {first}.")

@@ -121,6 +121,14 @@ class Trainer:
         losses = [loss for share in self.ranks.gather(own) for loss in share]
         return math.fsum(losses) / len(losses)
 
+    def release(self) -> None:
+        """Frees the memory now. After a cancel, the traceback refers to this trainer until the next collection."""
+        self.optimizer.zero_grad()
+        self.optimizer.state.clear()
+        with torch.inference_mode(False):
+            for parameter in self._parameters:
+                parameter.data = parameter.new_empty(0)
+
     def state(self) -> dict[str, Tensor]:
         return {
             "bad_steps": torch.tensor([self.bad_steps]),

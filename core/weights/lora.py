@@ -132,7 +132,7 @@ def _updates(file: Checkpoint, keys: Mapping[str, str], sites: Sequence[Site], s
 
 def _own_rows(factors: Factors, source: Source) -> dict[str, Tensor]:
     """Empty if they are all zero. A fused module that began as three has zeros off its block diagonal, which go."""
-    own = {}
+    own: dict[str, Tensor] = {}
     for name in factors.keys() & PER_ROW:
         part, partner = source.rows(factors[name]), "down" if name == "up" else name.removesuffix("a") + "b"
         live = part.any(dim=0)
@@ -188,7 +188,7 @@ def host_modules(layers: Iterable[str], host: Naming) -> dict[str, list[str]]:
 
 def kohya_tensors(layers: Mapping[str, Factors], alpha: float, rank: int, host: Naming) -> dict[str, Tensor]:
     """The file's contents for each layer's factors. Layers that the host fuses become one module."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for module, members in host_modules(layers, host).items():
         factors = fuse([layers[layer] for layer in members])
         stored_rank = rank_of(factors)

@@ -1,0 +1,114 @@
+"""ComfyUI's own page in headless Chromium, on a `Server` from comfy_server.py."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+_PATIENCE_MS = 120_000
+_HOST_START_UP_ERROR = "ComfyApp graph accessed before initialization"
+
+
+class Page:
+    """`page` is Playwright's. `errors` collects uncaught exceptions and console errors."""
+
+    def __init__(self, page, url):
+        self.page, self.url, self.errors = page, url, []
+        page.set_default_timeout(_PATIENCE_MS)
+        page.on("pageerror", lambda error: self.errors.append(error.stack or str(error)))
+        page.on("console", self._note)
+
+    def _note(self, message):
+        """Passes over what ComfyUI logs by itself: user files that don't exist yet, and blocked model downloads."""
+        source = message.location.get("url", "")
+        ours = "framekiln" in source.lower() or "/view?" in source
+        absent = message.text.startswith("Failed to load resource") and not ours
+        hosts_own = absent or "missingModelDownload" in source or message.text == _HOST_START_UP_ERROR
+        if message.type == "error" and not hosts_own:
+            self.errors.append(f"{message.text} ({source})")
+
+    def load(self):
+        """Also reloads."""
+        self.page.goto(self.url)
+        self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
+        self.page.wait_for_function("!window.app.extensionManager.spinner")
+
+    def open(self, workflow):
+        """A workflow in the page's format or the API's. Returns the node types that the page does not know."""
+        script = "w => app.loadGraphData(w)" if "nodes" in workflow else "w => app.loadApiJson(w, 'test')"
+        self.page.evaluate(f"async w => {{ await ({script})(w); }}", workflow)
+        kinds = (
+            [entry["type"] for entry in workflow["nodes"]]
+            if "nodes" in workflow
+            else [entry["class_type"] for entry in workflow.values()]
+        )
+        return self.page.evaluate("kinds => kinds.filter(kind => !LiteGraph.registered_node_types[kind])", kinds)
+
+    def on_node(self, kind, script, value=None):
+        """Evaluates `(node, value) => ...` on the first node of this type."""
+        return self.page.evaluate(f"([k, v]) => ({script})(app.graph.nodes.find(n => n.type === k), v)", [kind, value])
+
+    def set(self, kind, **values):
+        script = """(node, values) => Object.entries(values).forEach(([name, value]) => {
+            const widget = node.widgets.find(w => w.name === name);
+            widget.value = value;
+            widget.callback?.(value);
+        })"""
+        self.on_node(kind, script, values)
+
+    def prompt(self):
+        """The open workflow as the page would queue it."""
+        return self.page.evaluate("async () => (await app.graphToPrompt()).output")
+
+    def command(self, name):
+        self.page.evaluate("name => app.extensionManager.command.execute(name)", name)
+
+    def queue(self):
+        self.command("Comfy.QueuePrompt")
+
+    def cancel(self):
+        self.command("Comfy.Interrupt")
+
+    def frame(self, kind=None):
+        """Fills the window with the first node of this type, or with the whole workflow."""
+        script = """kind => {
+            const nodes = app.graph.nodes.filter(node => !kind || node.type === kind);
+            const [left, top] = [0, 1].map(i => Math.min(...nodes.map(node => node.pos[i])));
+            const [right, bottom] = [0, 1].map(i => Math.max(...nodes.map(node => node.pos[i] + node.size[i])));
+            const scale = Math.min(1.5, (innerWidth - 160) / (right - left), (innerHeight - 200) / (bottom - top));
+            Object.assign(app.canvas.ds, { scale, offset: [110 / scale - left, 150 / scale - top] });
+            app.canvas.draw(true, true);
+        }"""
+        self.page.evaluate(script, kind)
+
+    def screenshot(self, path, kind=None):
+        self.frame(kind)
+        self.page.wait_for_timeout(500)
+        self.page.screenshot(path=path)
+
+
+@contextmanager
+def browser(server, size=(1500, 1000)):
+    """A loaded `Page`. Skips the test where Chromium or Playwright is missing."""
+    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not chromium:
+        pytest.skip("no chromium on PATH")
+    playwright = pytest.importorskip("playwright.sync_api")
+    server.call("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
+    with playwright.sync_playwright() as driver:
+        window = driver.chromium.launch(executable_path=chromium, args=_FLAGS)
+        try:
+            page = Page(window.new_page(viewport={"width": size[0], "height": size[1]}), server.url)
+            page.load()
+            yield page
+        finally:
+            window.close()

@@ -1,0 +1,165 @@
+// What Train LoRA shows of a run: a function of its events, whether they come live or from its log.
+import { api } from "../../scripts/api.js";
+import { drawCurve } from "./curve.js";
+import { element, shape } from "./dom.js";
+
+const HEIGHT = 250;
+const PREVIEWS_HEIGHT = 160;
+const OUTCOMES = { finished: "finished", cancelled: "cancelled: queue again to continue", failed: "failed" };
+
+function duration(seconds) {
+  const minutes = Math.round(seconds / 60);
+  if (seconds < 90) return `${Math.round(seconds)} s`;
+  return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+const rate = (pace) => (pace >= 1 ? `${pace.toFixed(1)} steps/s` : `${(1 / pace).toFixed(1)} s/step`);
+const gigabytes = (bytes) => `${(bytes / 1e9).toFixed(1)} GB`;
+
+export class Panel {
+  #run = "";
+  #events = [];
+  #busy = false;
+  #waiting = null; // Messages that arrive while the log is being read.
+  #timer = 0;
+  #chosenStep = null; // Null follows the latest previews.
+  #shownPreviews = [];
+  #onGrowth;
+
+  #title = element("b", "framekiln-title");
+  #status = element("span", "framekiln-status");
+  #figures = element("div", "framekiln-figures");
+  #curve = shape("svg", { class: "framekiln-curve", role: "img", "aria-label": "Loss by step" });
+  #warning = element("div", "framekiln-warning");
+  #slider = Object.assign(element("input"), { type: "range", min: 0, ariaLabel: "Preview step" });
+  #sliderLabel = element("span");
+  #pictures = element("div", "framekiln-pictures");
+  #previews = element("div", "framekiln-previews");
+
+  view = element("div", "framekiln-panel");
+
+  constructor(onGrowth) {
+    this.#onGrowth = onGrowth;
+    const [heading, chooser] = [element("div", "framekiln-row"), element("label", "framekiln-row")];
+    heading.append(this.#title, this.#status);
+    chooser.append(this.#sliderLabel, this.#slider);
+    this.#previews.append(chooser, this.#pictures);
+    this.#previews.hidden = true;
+    this.view.append(heading, this.#figures, this.#curve, this.#warning, this.#previews);
+    this.#slider.addEventListener("input", () => {
+      const { value, max } = this.#slider;
+      this.#chosenStep = value === max ? null : this.#previewSteps()[value];
+      this.#drawPreviews();
+    });
+    new ResizeObserver(() => this.#drawSoon()).observe(this.view);
+  }
+
+  get height() {
+    return HEIGHT + (this.#previews.hidden ? 0 : PREVIEWS_HEIGHT);
+  }
+
+  async restore(name) {
+    const waiting = (this.#waiting = []);
+    let log = { run: name ?? "", events: [] };
+    try {
+      const reply = name && (await api.fetchApi(`/framekiln/run?${new URLSearchParams({ name })}`));
+      if (reply) log = { ...log, ...(await reply.json()) };
+    } catch {
+      log = { run: this.#run, events: this.#events }; // The server is away, and reconnecting asks again.
+    }
+    if (waiting !== this.#waiting) return;
+    const known = new Set(waiting.length ? log.events.map((event) => JSON.stringify(event)) : []);
+    this.#events = [...log.events, ...waiting.filter((event) => !known.has(JSON.stringify(event)))];
+    [this.#run, this.#busy, this.#waiting, this.#chosenStep] = [log.run, log.busy, null, null];
+    this.#status.title = log.error ?? "";
+    this.#drawSoon();
+  }
+
+  /** A start may follow a rewind, or be another folder's, so the log is read again. */
+  receive({ name, event }) {
+    if (event.event === "start") this.restore(name);
+    (this.#waiting ?? this.#events).push(event);
+    this.#busy = true;
+    this.#drawSoon();
+  }
+
+  #drawSoon() {
+    this.#timer ||= setTimeout(() => {
+      this.#timer = 0;
+      this.#draw();
+    }, 200);
+  }
+
+  #of(...kinds) {
+    return this.#events.filter(({ event }) => kinds.includes(event));
+  }
+
+  #draw() {
+    const [steps, validations] = [this.#of("step"), this.#of("validation")];
+    const [start, last, best] = [this.#of("start").at(-1), steps.at(-1), validations.findLast((event) => event.best)];
+    const turn = this.#of("start", "end").at(-1);
+    const running = turn?.event === "start" && this.#busy;
+    const point = (event) => [event.step, event.loss ?? event.validation_loss];
+
+    this.#title.textContent = this.#run;
+    const idle = turn ? (OUTCOMES[turn.outcome] ?? "stopped: queue again to continue") : "not started";
+    this.#status.textContent = running ? "training" : this.#status.title ? "not a usable run name" : idle;
+    const figures = {
+      step: start && `${this.#events.at(-1).step} of ${start.steps}`,
+      loss: last?.loss.toFixed(4),
+      validation: validations.at(-1)?.validation_loss.toFixed(4),
+      best: best && `${best.validation_loss.toFixed(4)} at step ${best.step}`,
+      rate: last && rate(last.steps_per_second),
+      left: running && last && duration(last.seconds_left),
+      RAM: last && gigabytes(last.ram_bytes),
+      VRAM: last?.vram_bytes && gigabytes(last.vram_bytes),
+    };
+    const cells = Object.entries(figures).filter(([, value]) => value);
+    this.#figures.replaceChildren(
+      ...cells.map(([name, value]) => {
+        const cell = element("span", "", `${name} `);
+        cell.append(element("b", `framekiln-${name.toLowerCase()}`, value));
+        return cell;
+      }),
+    );
+    const series = { losses: steps.map(point), validations: validations.map(point), best: best && point(best) };
+    drawCurve(this.#curve, { ...series, steps: Math.max(1, this.#events.at(-1)?.step ?? 0) });
+    const skipped = this.#of("skipped").at(-1);
+    this.#warning.textContent = skipped ? `Step ${skipped.step} was not finite: ${skipped.items.join(", ")}` : "";
+    this.#drawPreviews();
+  }
+
+  #previewSteps() {
+    return [...new Set(this.#of("preview", "preview_failed").map(({ step }) => step))];
+  }
+
+  #drawPreviews() {
+    const steps = this.#previewSteps();
+    const step = this.#chosenStep ?? steps.at(-1);
+    const appears = this.#previews.hidden && steps.length;
+    this.#previews.hidden = !steps.length;
+    if (appears) this.#onGrowth();
+    Object.assign(this.#slider, { max: steps.length - 1, value: steps.indexOf(step) });
+    this.#sliderLabel.textContent = `previews at step ${step}`;
+
+    const atStep = this.#of("preview", "preview_failed").filter((event) => event.step === step);
+    const shown = [...new Map(atStep.map((event) => [event.number, event])).values()];
+    if (shown.length === this.#shownPreviews.length && shown.every((event, i) => event === this.#shownPreviews[i])) return;
+    this.#shownPreviews = shown;
+    this.#pictures.replaceChildren(...shown.map((event) => this.#figure(event)));
+  }
+
+  #figure({ file, prompt, reason }) {
+    const figure = Object.assign(element("figure"), { title: reason ?? prompt });
+    if (file) {
+      const [folder, filename] = file.split("/");
+      // The time keeps the browser from showing an earlier run's picture of the same name.
+      const query = { type: "output", subfolder: `loras/${this.#run}/${folder}`, filename, t: Date.now() };
+      figure.append(Object.assign(element("img"), { src: api.apiURL(`/view?${new URLSearchParams(query)}`), alt: prompt }));
+    } else {
+      figure.append(element("div", "framekiln-warning", reason));
+    }
+    figure.append(element("figcaption", "", prompt));
+    return figure;
+  }
+}
