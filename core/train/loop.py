@@ -68,7 +68,9 @@ def train(
         if ranks.writes and settings.preview_prompts:
             previews = Previews(model, cache, settings, device)
             previews.encode(partial(progress, "Encoding preview prompts", 0, 1))
-        loaded = stack.enter_context(model.use(model.family.denoiser_roles, device, progress))
+        loaded = stack.enter_context(
+            model.use(model.family.denoiser_roles, device, progress, report=report, training=True)
+        )
         adapter = stack.enter_context(attached(model.family, loaded.nets["dit"], settings, device))
         denoiser = model.family.denoiser(loaded, report, checkpointing=settings.gradient_checkpointing)
         trainer = Trainer(denoiser, adapter, settings, ranks)

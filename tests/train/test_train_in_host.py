@@ -216,12 +216,15 @@ def test_ten_rounds_of_train_cancel_and_sample_leave_the_server_as_it_was(server
         texts, sizes = {"prompt": "a red ring", "negative": ""}, {"width": 0, "height": 0, "frames": 0}
         sampler = node("FramekilnSampler", model=["4", 0], seed=number, steps=2, cfg=0, **texts, **sizes)
         server.run(graph(steps=run.saved_step() + 1, **settings) | {"5": sampler} | save("trainer-sample", ["5", 0]))
+        # The host keeps every round's outputs until RAM runs short. It has dropped them once it takes the next job.
+        server.call("/free", {"free_memory": True})
+        for _ in range(2):
+            server.run({"1": node("ProbeLoad", name="trainer-text")} | save("trainer-idle", ["1", 0]))
         memory.append(process.memory_info().rss)
         threads.append(process.num_threads())
 
-    # One leaked adapter per round would be this much each time, and a leaked optimizer twice as much.
+    # Leaking one adapter a round would add six of them.
     adapter = run.lora.stat().st_size
-    assert min(memory[-3:]) - max(memory[1:4]) < 2 * adapter, (memory, adapter)
-    print(memory, adapter, threads)
+    assert max(memory[-3:]) - max(memory[:4]) < 2 * adapter, (memory, adapter)
     assert min(threads[-3:]) <= max(threads[1:4])
     assert before.any() and torch.equal(stock_output(), before)

@@ -2,12 +2,15 @@
 
 import errno
 import json
+import signal
 from dataclasses import replace
 from pathlib import Path
 
 import kit
 import pytest
+import torch
 
+from framekiln.core.cli.main import main
 from framekiln.core.errors import KilnError
 from framekiln.core.train.run import Run, run_for_data
 from framekiln.core.train.settings import OPTIMIZERS
@@ -183,3 +186,11 @@ def test_the_command_prints_one_object_and_refuses_before_it_encodes(source, tmp
     assert result["steps"] == 2 and Path(result["lora"]).is_file() and Path(result["best"]).is_file()
     assert len(list((tmp_path / "run" / "previews").iterdir())) == 4 and (tmp_path / "run" / "loss.png").is_file()
     assert "rank 16 (now 2)" in kit.command(capsys, *args, "--rank", 2, status=2)
+
+
+def test_ctrl_c_inside_the_optimizer_finishes_the_step_and_saves_it(source, tmp_path, monkeypatch):
+    step, handler = torch.optim.AdamW.step, signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda own: signal.raise_signal(signal.SIGINT) or step(own))
+    args = ["train", source, "--model", "tiny-anima", "--resolution", 32, "--run", tmp_path / "run", "--steps", 5]
+    assert main(list(map(str, args))) == 130
+    assert Run(tmp_path / "run").saved_step() == 1 and signal.getsignal(signal.SIGINT) is handler
