@@ -14,11 +14,13 @@ from ..accel.quantize import Quantizable
 from ..data.roots import Roots
 from ..data.types import Item
 from ..errors import KilnError
+from ..progress import Progress
 from ..report import Report
 from ..weights.blueprint import Blueprint
 from ..weights.checkpoint import Checkpoint
 from ..weights.naming import Naming
 from .options import Defaults, VaeOptions
+from .tokenizers import TokenizerFolder
 
 Tensors = dict[str, Tensor]
 
@@ -157,6 +159,8 @@ class Family(ABC):
     text_roles: tuple[str, ...]
     start_roles: tuple[str, ...] = ()
     """What encodes a start image. Empty if the family takes none."""
+    optional_roles: tuple[str, ...] = ()
+    """What is checked only by a job that asks for it, so that half a download of it stops no other."""
     tokenizers: Mapping[str, str]
     """A diffusers folder's name for each tokenizer, and the host's."""
     denoiser: type[Denoiser]
@@ -198,6 +202,19 @@ class Family(ABC):
     ) -> Footprint:
         """For one sample of this latent shape and a typical prompt."""
 
+    def open_folder(self, folder: Path, conversions: Path | None, progress: Progress) -> dict[str, Blueprint] | None:
+        """The parts of a folder that this family lays out in a way of its own, or None for any other folder.
+
+        A checkpoint that needs converting goes under `conversions` if it cannot go beside its source. Without that
+        folder nothing is converted.
+        """
+        return None
+
+    def find_tokenizers(
+        self, blueprints: Mapping[str, Blueprint], parents: tuple[Path, ...]
+    ) -> dict[str, TokenizerFolder]:
+        return {own: TokenizerFolder((own, hosts), parents) for own, hosts in self.tokenizers.items()}
+
     def condition_widths(self, blueprints: Mapping[str, Blueprint]) -> dict[str, int]:
         """The width that the denoiser needs of each tensor of encoder states."""
         return {}
@@ -206,6 +223,11 @@ class Family(ABC):
         """Raise if this family cannot be cached for or trained."""
         if not self.lora_layers:
             raise KilnError(f"Framekiln cannot train {self.title}: use it for sampling, or choose another model.")
+
+    def require_loras(self) -> None:
+        """Raise if no part of this family takes a LoRA."""
+        if not any(part.lora_namings for part in self.parts.values()):
+            raise KilnError(f"Framekiln cannot apply LoRAs to {self.title}: leave the LoRA out.")
 
     def require_prompt_sampling(self) -> None:
         """Raise if the plain sampler cannot drive this family."""

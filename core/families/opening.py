@@ -1,4 +1,4 @@
-"""From what the user names to a Model. Reads headers and configs, never weights."""
+"""From what the user names to a Model. Reads headers and configs, and weights only to convert them once."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..errors import KilnError
 from ..limits import one_of
+from ..progress import Progress, silent
 from ..weights.blueprint import Blueprint
 from ..weights.checkpoint import Checkpoint, read_config
 from .base import Family, Part
@@ -13,7 +14,6 @@ from .component import Component
 from .model import Model
 from .options import PRECISIONS, TINY_MODELS, Defaults
 from .registry import FAMILIES
-from .tokenizers import TokenizerFolder
 
 ASSETS = Path(__file__).resolve().parents[2] / "assets"
 
@@ -24,8 +24,13 @@ def open_model(
     *,
     tokenizers: Sequence[Path] = (),
     precision: str = "auto",
+    conversions: Path | None = None,
+    progress: Progress = silent,
 ) -> Model:
-    """`name` is a tiny model's name, a diffusers folder or a DiT file. `files` adds or replaces parts, by role."""
+    """`name` is a tiny model's name, a model folder or a DiT file. `files` adds or replaces parts, by role.
+
+    `conversions` is as for `Family.open_folder`.
+    """
     one_of("precision", precision, PRECISIONS)
     path = ASSETS / name if name in TINY_MODELS else Path(name)
     if not path.exists():
@@ -34,7 +39,7 @@ def open_model(
             f"{', '.join(TINY_MODELS)}."
         )
     folder = path if path.is_dir() else None
-    family, blueprints = _from_folder(path) if folder else _from_file(path)
+    family, blueprints = _from_folder(path, conversions, progress) if folder else _from_file(path)
     for role, file in (files or {}).items():
         if role not in family.parts:
             raise KilnError(
@@ -50,7 +55,7 @@ def open_model(
         family,
         path.resolve().name if folder else path.stem,
         {role: Component(blueprint) for role, blueprint in blueprints.items()},
-        {own: TokenizerFolder((own, hosts), parents) for own, hosts in family.tokenizers.items()},
+        family.find_tokenizers(blueprints, parents),
         _overridden(family.defaults(blueprints["dit"], folder), folder),
         precision,
     )
@@ -65,7 +70,8 @@ def _from_file(path: Path) -> tuple[Family, dict[str, Blueprint]]:
             for role in family.denoiser_roles:
                 if role not in found:
                     raise KilnError(
-                        f"{path} holds a DiT without the {family.parts[role].title}: use a complete {family.title} file."
+                        f"{path} holds a DiT without the {family.parts[role].title}: "
+                        f"use a complete {family.title} file."
                     )
             return family, found
     raise KilnError(f"{path} holds {_describe(checkpoint)}, but the diffusion model of {_titles()} is needed here.")
@@ -80,7 +86,10 @@ def _read(part: Part, checkpoint: Checkpoint) -> Blueprint | None:
         ) from error
 
 
-def _from_folder(folder: Path) -> tuple[Family, dict[str, Blueprint]]:
+def _from_folder(folder: Path, conversions: Path | None, progress: Progress) -> tuple[Family, dict[str, Blueprint]]:
+    for family in FAMILIES:
+        if own := family.open_folder(folder, conversions, progress):
+            return family, own
     if not (folder / "transformer").is_dir():
         raise KilnError(f"{folder} has no transformer folder: choose the top folder of a diffusers model.")
     kind = read_config(folder / "transformer/config.json").get("_class_name")

@@ -6,7 +6,7 @@ from ..limits import one_of, within
 
 PRECISIONS = ("auto", "bf16", "fp32")
 VAE_PRECISIONS = ("auto", "bf16", "fp16", "fp32")
-TINY_MODELS = ("tiny-anima", "tiny-hunyuan15")
+TINY_MODELS = ("tiny-anima", "tiny-hunyuan15", "tiny-sana-wm")
 
 
 @dataclass(frozen=True)

@@ -3,5 +3,6 @@
 from .anima.family import Anima
 from .base import Family
 from .hunyuan15.family import Hunyuan15
+from .sana_wm.family import SanaWm
 
-FAMILIES: tuple[Family, ...] = (Anima(), Hunyuan15())
+FAMILIES: tuple[Family, ...] = (Anima(), Hunyuan15(), SanaWm())

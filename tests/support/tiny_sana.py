@@ -80,13 +80,13 @@ def published_weights():
     return weights | {key: torch.zeros(shape) for key, shape in unused.items()}
 
 
-def dit():
+def dit(**sizes):
     from diffusers import SanaWMTransformer3DModel
 
-    return randomised(lambda: SanaWMTransformer3DModel(**DIT_CONFIG))
+    return randomised(lambda: SanaWMTransformer3DModel(**DIT_CONFIG | sizes))
 
 
-def vae(*, causal):
+def vae(*, causal, **others):
     from diffusers import AutoencoderKLLTX2Video
 
     sizes = {
@@ -98,7 +98,7 @@ def vae(*, causal):
         "spatial_compression_ratio": 32,
         "temporal_compression_ratio": 8,
     }
-    net = randomised(lambda: AutoencoderKLLTX2Video(**sizes, decoder_causal=causal))
+    net = randomised(lambda: AutoencoderKLLTX2Video(**sizes | others, decoder_causal=causal))
     net.latents_mean.copy_(torch.linspace(-0.3, 0.4, CHANNELS))
     net.latents_std.copy_(torch.linspace(0.6, 1.3, CHANNELS))
     return net

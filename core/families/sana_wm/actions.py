@@ -9,10 +9,8 @@ from torch import Tensor
 
 from ...errors import KilnError
 from ...limits import one_of, within
-from .settings import MAX_FRAMES
+from .settings import KEY_LAYOUTS, MAX_FRAMES
 
-KEY_LAYOUTS = {"diffusers": "wsdaiklj", "nvlabs": "wsljikda"}
-"""The keys for forward, back, right, left, look up, look down, turn right and turn left."""
 MAX_CHARACTERS = 100_000
 
 _KEYS = "wasdijkl"

@@ -23,6 +23,7 @@ class _TwoBranches(Adopted):
         del self.attn, self.cam_attn
         self.heads = source.heads
 
+    @torch.compiler.disable  # In a graph the gate could check no scan, and all would take the plain reference.
     def forward(self, x: Tensor, HW: Call, **unused: Any) -> Tensor:
         main, camera = self._attend(x, HW)
         camera = self.out_proj_cam(HW.positions.camera_output(camera).flatten(2).to(x.dtype))

@@ -47,6 +47,7 @@ class Bidirectional:
         timesteps = torch.full((latent.shape[2],), self.sigmas[step]) * 1000
         timesteps[0] = 0
         rows = self._dit(latent.expand(self._rows, -1, -1, -1, -1), timesteps, self._view, around=around)
+        rows[:, :, :1] = 0  # The start picture stays, and a step cache should know that it does.
         return list(rows.split(1))
 
     def guide(self, branches: Sequence[Tensor]) -> Tensor:

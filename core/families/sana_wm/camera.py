@@ -9,8 +9,7 @@ from torch import Tensor
 from ...limits import within
 from .actions import poses_from_actions
 from .pose_files import read_poses
-
-FOV, SPEED, TURN = 70.0, 0.05, 1.2
+from .settings import FOV, SPEED, TURN
 
 
 @dataclass(frozen=True, eq=False)

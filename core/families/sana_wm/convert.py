@@ -1,7 +1,6 @@
 """The streaming model is published as a 32 GB training checkpoint. This takes its generator out, once."""
 
 import json
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -53,14 +52,14 @@ def _generator(source: Path) -> dict[str, Tensor]:
         raise KilnError(f"The checkpoint {source} does not exist: check the path.")
     try:
         content = torch.load(source, map_location="cpu", mmap=True, weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise KilnError(
-            f"{source} holds more than tensors and plain values, and loading it could run code: "
-            "download the published checkpoint."
-        ) from error
     except PermissionError as error:
         raise KilnError(f"Cannot read {source} ({error.strerror}): check its permissions.") from error
     except Exception as error:  # A damaged archive or pickle can raise nearly anything.
+        if type(error).__name__ == "UnpicklingError":  # What `weights_only` raises when it refuses.
+            raise KilnError(
+                f"{source} holds more than tensors and plain values, and loading it could run code: "
+                "download the published checkpoint."
+            ) from error
         raise KilnError(f"{source} is cut off or is no PyTorch checkpoint: download it again.") from error
     weights = content.get("generator") if isinstance(content, Mapping) else None
     if not isinstance(weights, Mapping):

@@ -71,19 +71,10 @@ def decode_chunks(
         yield torch.cat(pieces)
 
 
-@torch.no_grad()
-def decode(loaded: Loaded, latent: Tensor, report: Report, progress: Progress = silent) -> Tensor:
-    """A whole model-space latent, as `decode_chunks` gives a chunk, with either kind of VAE."""
-    vae = loaded.nets["vae"]
-    if vae.config.decoder_causal:
-        return next(decode_chunks(loaded, [latent], report, progress))
-    report.not_engaged["causal decode"] = "this VAE's decoder looks ahead, so it took the whole video at once"
-    progress("Decoding", 0, 1)
-    return _frames(vae.decoder(to_raw(vae, latent).to(loaded.device, loaded.dtype)))
-
-
 def _frames(pixels: Tensor) -> Tensor:
-    return pixels[0].permute(1, 2, 3, 0).cpu().float().contiguous().add_(1).div_(2).clamp_(0, 1)
+    """An overflow becomes NaN, as clamping would hide it."""
+    frames = pixels[0].permute(1, 2, 3, 0).cpu().float().contiguous()
+    return frames.nan_to_num_(torch.nan, torch.nan, torch.nan).add_(1).div_(2).clamp_(0, 1)
 
 
 def _with_spare(frames: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ....kernels.gdn import GdnScan
+from ....kernels.gdn_reference import plain
 from ...report import Report
 from ..base import AroundBlocks, Loaded, run_blocks
 from ..shared import padded
@@ -48,6 +49,7 @@ class Dit:
         text, mask = padded(texts, loaded.device, loaded.dtype)
         self._text = self._net.attention_y_norm(self._net.y_embedder(text))
         self._mask = mask if len({len(row) for row in texts}) > 1 else None
+        self._scan = plain if loaded.reference else self._net.gdn_scan
         self._net.gdn_scan.start_run()
 
     def empty_state(self) -> list[BlockState]:
@@ -79,7 +81,7 @@ class Dit:
 
         def blocks(tokens: Tensor) -> Tensor:
             for block, own in zip(net.blocks, state or self.empty_state(), strict=True):
-                call = Call(view.positions, self._dialect, net.gdn_scan, own, remember)
+                call = Call(view.positions, self._dialect, self._scan, own, remember)
                 tokens = block(tokens, self._text, modulation, self._mask, call, plucker_emb=view.rays)
             return tokens
 
@@ -88,6 +90,9 @@ class Dit:
 
     def report(self, report: Report) -> None:
         """Which form of the scan has served this run so far."""
+        if self._loaded.reference:
+            report.not_engaged["fast GDN scans"] = "the speed tier is off, so the plain reference ran"
+            return
         for outcome in self._net.gdn_scan.outcomes():
             if outcome.how:
                 report.engaged[outcome.name] = outcome.how

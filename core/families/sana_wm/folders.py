@@ -1,20 +1,26 @@
-"""Finding the parts in either published folder: diffusers', and the streaming release's. Reads no weights."""
+"""Finding the parts in either published folder: diffusers', and the streaming release's."""
 
+import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
 from ...errors import KilnError
+from ...files import require_writable
+from ...progress import Progress, silent
 from ...weights.blueprint import Blueprint
 from ...weights.checkpoint import Checkpoint, read_config
+from ..base import Part
 from ..tokenizers import TokenizerFolder
-from .convert import MODE_KEY
+from .convert import MODE_KEY, convert
 from .parts import DIFFUSERS_CLASS, DIT, PARTS, REFINER_ROLES
 from .settings import MODES
 
 PICKLE = "sana_dit/model.pt"
 CONVERTED = "sana_dit/model.safetensors"
 
-_STREAMING_HOMES = {
+STREAMING_HOMES = {
     "text_encoder": "gemma-2-2b-it",
     "vae": "ltx2_causal_vae",
     "refiner": "refiner_diffusers/transformer",
@@ -36,18 +42,49 @@ def unconverted(folder: Path) -> Path | None:
     return folder / PICKLE if (folder / PICKLE).is_file() and not (folder / CONVERTED).is_file() else None
 
 
-def open_folder(folder: Path, dit: Path | None = None, *, refiner: bool = True) -> dict[str, Blueprint]:
-    """Every part that is there, by role. `dit` is the converted file, if it was written somewhere else.
+def converted(folder: Path, conversions: Path, progress: Progress = silent) -> Path | None:
+    """The pickle's conversion, made now if need be: beside it, or else in `conversions`. None if none is needed."""
+    if (source := unconverted(folder)) is None:
+        return None
+    facts = source.stat()
+    key = hashlib.sha256(os.fsencode(f"{source.resolve()} {facts.st_size} {facts.st_mtime_ns}")).hexdigest()[:16]
+    target = conversions / f"sana-wm-streaming-{key}.safetensors"
+    if not target.is_file():
+        target = folder / CONVERTED if _is_free(folder / CONVERTED) else target
+        convert(source, target, progress)
+    return target
 
-    Without `refiner` its folders are not opened, so a run that needs none is not stopped by half a download.
-    """
+
+def _is_free(path: Path) -> bool:
+    try:
+        require_writable(path.parent)
+    except KilnError:
+        return False
+    return not os.path.lexists(path)
+
+
+def open_folder(folder: Path, dit: Path | None = None) -> dict[str, Blueprint]:
+    """Every part that is there, by role. Reads no weights. `dit` is the converted file, if that lies elsewhere."""
     found = {"dit": _dit(folder, dit)}
-    for role, part in PARTS.items():
-        if role != "dit" and (refiner or role not in REFINER_ROLES):
-            homes = (folder / _STREAMING_HOMES[role], folder / part.subfolder)
-            if home := next((home for home in homes if home.is_dir()), None):
+    for role, name in STREAMING_HOMES.items():
+        part = PARTS[role]
+        if home := next((home for home in (folder / name, folder / part.subfolder) if home.is_dir()), None):
+            try:
                 found[role] = part.from_folder(Checkpoint.open(home), read_config(home / "config.json"))
+            except KilnError as error:
+                if role not in REFINER_ROLES:
+                    raise
+                found[role] = _unusable(part, home, str(error))
     return found
+
+
+def _unusable(part: Part, home: Path, why: str) -> Blueprint:
+    """Fails when it is first needed, so that half a download of the refiner stops only a run that refines."""
+
+    def build(config: Mapping[str, Any]) -> NoReturn:
+        raise KilnError(why)
+
+    return Blueprint(part.title, Checkpoint(home, {}), build, {})
 
 
 def _dit(folder: Path, file: Path | None) -> Blueprint:
@@ -58,7 +95,10 @@ def _dit(folder: Path, file: Path | None) -> Blueprint:
         elif (home := folder / part.subfolder).is_dir():
             return part.from_folder(Checkpoint.open(home), read_config(home / "config.json"))
         elif (folder / PICKLE).is_file():
-            raise KilnError(f"{folder / PICKLE} is a pickled training checkpoint: convert it to {CONVERTED} first.")
+            raise KilnError(
+                f"{folder / PICKLE} is a pickled training checkpoint of SANA-WM, a model for camera paths alone: "
+                "open its folder with Load Model Folder or `framekiln world`, which convert it."
+            )
         else:
             raise KilnError(f"{folder} has neither {part.subfolder} nor {PICKLE}: download the whole folder.")
     if blueprint := part.from_file(Checkpoint.open(file)):

@@ -11,7 +11,7 @@ from ...errors import KilnError
 from ...weights.blueprint import Blueprint
 from ...weights.checkpoint import Checkpoint
 from ..base import Part
-from ..shared import qwen_config
+from ..shared import QWEN_LAYERS, qwen_config
 
 _GEMMA2, _GEMMA3 = "Gemma-2 text encoder", "Gemma-3 text encoder of the refiner"
 _PREFIXES = ("model.", "", "language_model.model.", "model.language_model.", "language_model.")
@@ -72,5 +72,9 @@ def _from_folder(file: Checkpoint, config: dict[str, Any], *, gemma3: bool) -> B
     return Blueprint(title, weights, build, config.get("text_config") or config)
 
 
-TEXT_ENCODER = Part(_GEMMA2, "text_encoder", _gemma2_from_file, partial(_from_folder, gemma3=False))
-REFINER_TEXT_ENCODER = Part(_GEMMA3, "refiner/text_encoder", _gemma3_from_file, partial(_from_folder, gemma3=True))
+TEXT_ENCODER = Part(
+    _GEMMA2, "text_encoder", _gemma2_from_file, partial(_from_folder, gemma3=False), quantizable=QWEN_LAYERS
+)
+REFINER_TEXT_ENCODER = Part(
+    _GEMMA3, "refiner/text_encoder", _gemma3_from_file, partial(_from_folder, gemma3=True), quantizable=QWEN_LAYERS
+)

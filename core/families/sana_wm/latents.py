@@ -13,6 +13,11 @@ def statistics(vae: Any) -> tuple[Tensor, Tensor]:
     return vae.latents_mean, vae.latents_std / vae.config.scaling_factor
 
 
+def encode(vae: Any, pixels: Tensor) -> Tensor:
+    """The mean of the raw latent's distribution."""
+    return vae.encoder(pixels).chunk(2, dim=1)[0]
+
+
 def to_model_space(vae: Any, raw: Tensor) -> Tensor:
     mean, deviation = (values.view(-1, 1, 1, 1).to(raw.device) for values in statistics(vae))
     return (raw.float() - mean) / deviation

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ...accel.quantize import Quantizable
 from ...errors import KilnError
 from ...weights.blueprint import Blueprint
 from ...weights.checkpoint import Checkpoint
@@ -70,8 +71,14 @@ def _dit_blueprint(weights: Checkpoint, config: dict[str, Any]) -> Blueprint:
     return Blueprint(DIT, weights.without(_UNUSED), build_dit, config, naming)
 
 
+_LARGE_LAYERS = Quantizable(
+    r"blocks\.\d+\.(attn\.(qkv|proj|output_gate|\w+_proj_cam)|cross_attn\..*|plucker_proj"
+    r"|mlp\.(inverted_conv\.conv|point_conv\.conv|t_conv))"
+)
+"""Not the gates of the scan, whose error would compound from frame to frame, nor the small depthwise filters."""
+
 PARTS = {
-    "dit": Part(DIT, "transformer", _dit_from_file, _dit_blueprint),
+    "dit": Part(DIT, "transformer", _dit_from_file, _dit_blueprint, quantizable=_LARGE_LAYERS),
     "text_encoder": gemma_parts.TEXT_ENCODER,
     "vae": vae_parts.VAE,
     "refiner": refiner_parts.REFINER,

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...accel.quantize import Quantizable
 from ...weights.blueprint import Blueprint
 from ...weights.checkpoint import Checkpoint
 from ..base import Part
@@ -14,6 +15,8 @@ _REFINER, _CONNECTORS = "SANA-WM refiner", "SANA-WM refiner's text connector"
 _AUDIO = r".*(audio|av_cross_attn|a2v)"
 _HEAD_SIZE = 128
 """No shape gives the refiner's, or its connectors'."""
+_REFINER_LAYERS = Quantizable(r"transformer_blocks\..*")
+_CONNECTOR_LAYERS = Quantizable(r"video_connector\.transformer_blocks\..*", gentle="text_proj_in")
 
 
 def _build_refiner(config: Mapping[str, Any]) -> nn.Module:
@@ -86,5 +89,7 @@ def _connectors_blueprint(weights: Checkpoint, config: dict[str, Any]) -> Bluepr
     return Blueprint(_CONNECTORS, weights.without(_AUDIO), _build_connectors, config)
 
 
-REFINER = Part(_REFINER, "refiner/transformer", _refiner_from_file, _refiner_blueprint)
-CONNECTORS = Part(_CONNECTORS, "refiner/connectors", _connectors_from_file, _connectors_blueprint)
+REFINER = Part(_REFINER, "refiner/transformer", _refiner_from_file, _refiner_blueprint, quantizable=_REFINER_LAYERS)
+CONNECTORS = Part(
+    _CONNECTORS, "refiner/connectors", _connectors_from_file, _connectors_blueprint, quantizable=_CONNECTOR_LAYERS
+)

@@ -15,6 +15,11 @@ CHUNK = 3
 """Latent frames that streaming makes at a time."""
 MAX_FRAMES = 1023 * STRIDE + 1
 """The rotary table ends after 1024 latent frames."""
+MAX_SIDE = 4096
+
+FOV, SPEED, TURN = 70.0, 0.05, 1.2
+KEY_LAYOUTS = {"diffusers": "wsdaiklj", "nvlabs": "wsljikda"}
+"""The keys for forward, back, right, left, look up, look down, turn right and turn left."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ DIALECTS: Mapping[str, Mapping[str, Dialect]] = {
 }
 """By mode. The first of each is its default."""
 MODES = tuple(DIALECTS)
+DIALECT_NAMES = tuple(dict.fromkeys(name for names in DIALECTS.values() for name in names))
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class WorldSettings:
         one_of("The mode", self.mode, MODES)
         one_of(f"The dialect for the {self.mode} mode", self.dialect, DIALECTS[self.mode])
         for name, side in (("The width", self.width), ("The height", self.height)):
-            within(name, side, 2 * CELL, 4096)
+            within(name, side, 2 * CELL, MAX_SIDE)
             if side % CELL:
                 raise KilnError(f"{name} is {side}: give a multiple of {CELL}, such as {side - side % CELL}.")
         within(f"The number of frames in the {self.mode} mode", self.frames, self.period + 1, MAX_FRAMES)

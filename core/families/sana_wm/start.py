@@ -11,7 +11,7 @@ from torch import Tensor
 from ...errors import KilnError
 from ..base import Loaded
 from .camera import CameraPath
-from .latents import to_model_space
+from .latents import encode, to_model_space
 from .rays import Track
 from .settings import CELL, WorldSettings
 
@@ -34,22 +34,26 @@ class Start:
         return Track(camera.relative(), intrinsics.expand(len(camera), 4), *self.latent.shape[3:])
 
 
-@torch.no_grad()
-def encode_start(loaded: Loaded, picture: Image.Image, settings: WorldSettings) -> Start:
-    """Scales the picture to fill the video and crops it around its centre. Needs "vae"."""
-    from diffusers.pipelines.sana_wm.cam_utils import resize_and_center_crop
-
+def check_picture(picture: Image.Image, settings: WorldSettings) -> None:
     wide, tall = picture.width * settings.height, picture.height * settings.width
     if not wide or not tall or max(wide / tall, tall / wide) > _MOST_CROPPED:
         raise KilnError(
             f"The start picture is {picture.width}x{picture.height}, too far in shape from the "
             f"{settings.width}x{settings.height} video: crop it or change the size."
         )
+
+
+@torch.no_grad()
+def encode_start(loaded: Loaded, picture: Image.Image, settings: WorldSettings) -> Start:
+    """Scales the picture to fill the video and crops it around its centre. Needs "vae"."""
+    from diffusers.pipelines.sana_wm.cam_utils import resize_and_center_crop
+
+    check_picture(picture, settings)
     cropped, _, (width, height), (left, top) = resize_and_center_crop(
         picture.convert("RGB"), settings.height, settings.width
     )
     pixels = torch.from_numpy(np.array(cropped)).permute(2, 0, 1)[None, :, None] / 127.5 - 1
     vae = loaded.nets["vae"]
-    raw = vae.encoder(pixels.to(loaded.device, loaded.dtype)).chunk(2, dim=1)[0]
+    raw = encode(vae, pixels.to(loaded.device, loaded.dtype))
     half_width = (width / 2, picture.width * height / picture.height / 2)
     return Start(to_model_space(vae, raw).cpu(), half_width, (width / 2 - left, height / 2 - top))

@@ -1,13 +1,12 @@
 """What a block keeps from one chunk to the next, and what it is told for one call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from ....kernels.gdn import GdnScan
-from ....kernels.gdn_types import State
+from ....kernels.gdn_types import Chunk, Scanned, State
 from .rays import Positions
 from .settings import Dialect
 
@@ -44,7 +43,7 @@ class Call:
 
     positions: Positions
     dialect: Dialect
-    scan: GdnScan
+    scan: Callable[[Chunk, State | None], Scanned]
     state: BlockState
     remember: bool = False
     """Replace `state` with what the next chunk needs. Otherwise it is only read."""

@@ -12,7 +12,7 @@ from ...weights.blueprint import Blueprint
 from ...weights.checkpoint import Checkpoint
 from ...weights.naming import Naming, Source
 from ..base import Part
-from ..shared import VAE_PREFIXES
+from ..shared import VAE_LAYERS, VAE_PREFIXES
 from .settings import CELL
 
 _VAE = "LTX-2 video VAE"
@@ -91,4 +91,4 @@ def _vae_blueprint(weights: Checkpoint, config: dict[str, Any], naming: Naming =
     )
 
 
-VAE = Part(_VAE, "vae", _vae_from_file, _vae_blueprint)
+VAE = Part(_VAE, "vae", _vae_from_file, _vae_blueprint, quantizable=VAE_LAYERS)

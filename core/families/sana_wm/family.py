@@ -1,0 +1,99 @@
+"""SANA-WM behind the family interface. It is opened and staged like the others, but has a sampler of its own."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+
+import torch
+from torch import Tensor
+
+from ...errors import KilnError
+from ...progress import Progress
+from ...weights.blueprint import Blueprint
+from ..base import Family, Footprint, Loaded, Tensors
+from ..options import Defaults, VaeOptions
+from ..tokenizers import TokenizerFolder
+from . import folders, latents
+from .footprint import dit_footprint
+from .parts import DIFFUSERS_CLASS, PARTS, REFINER_ROLES, REFINER_TEXT_ROLES, check_fit
+from .prompt import encode_prompt
+from .settings import CELL, FPS, WorldSettings, latent_frames
+
+
+class SanaWm(Family):
+    name = "sana_wm"
+    title = "SANA-WM"
+    diffusers_class = DIFFUSERS_CLASS
+    parts = PARTS
+    denoiser_roles = ("dit",)
+    text_roles = ("text_encoder", *REFINER_TEXT_ROLES)
+    start_roles = ("vae",)
+    optional_roles = REFINER_ROLES
+    video = True
+    lora_layers = ""
+    lora_metadata = MappingProxyType({})
+
+    def open_folder(self, folder: Path, conversions: Path | None, progress: Progress) -> dict[str, Blueprint] | None:
+        if not folders.is_model_folder(folder):
+            return None
+        return folders.open_folder(folder, conversions and folders.converted(folder, conversions, progress))
+
+    def find_tokenizers(
+        self, blueprints: Mapping[str, Blueprint], parents: tuple[Path, ...]
+    ) -> dict[str, TokenizerFolder]:
+        """The refiner's is left out if it is missing, which only matters to a run that refines."""
+        found = folders.find_tokenizers(blueprints, parents)
+        return {name: folder for name, folder in found.items() if name == "tokenizer" or _exists(folder)}
+
+    def defaults(self, dit: Blueprint, folder: Path | None) -> Defaults:
+        """The camera path sets a video's length, and nothing reads the training settings."""
+        usual = WorldSettings()
+        return Defaults(
+            resolution=usual.height,
+            width=usual.width,
+            height=usual.height,
+            frames=usual.period + 1,
+            steps=usual.steps,
+            cfg=usual.cfg,
+            shift=usual.shift,
+            rank=0,
+            learning_rate=0.0,
+            timestep_shift=usual.shift,
+            fps=FPS,
+        )
+
+    def encode_text(self, loaded: Loaded, text: str, *, weighted: bool = False) -> Tensors:
+        return {"states": encode_prompt(loaded, text)}
+
+    def encode_pixels(self, loaded: Loaded, pixels: Tensor, options: VaeOptions) -> Tensor:
+        return latents.encode(loaded.nets["vae"], pixels)
+
+    def decode_pixels(self, loaded: Loaded, raw: Tensor, options: VaeOptions) -> Tensor:
+        return loaded.nets["vae"].decoder(raw)
+
+    def latent_statistics(self, vae: Blueprint) -> tuple[Tensor, Tensor]:
+        return latents.statistics(vae.skeleton)
+
+    def latent_shape(self, vae: Blueprint, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
+        return vae.settings.latent_channels, latent_frames(frames), height // CELL, width // CELL
+
+    def footprint(
+        self, dit: Blueprint, latent: Sequence[int], start_image: bool, device: torch.device, dtype: torch.dtype
+    ) -> Footprint:
+        return dit_footprint(dit, latent, dtype)
+
+    def check_fit(self, blueprints: Mapping[str, Blueprint]) -> None:
+        check_fit({role: blueprint for role, blueprint in blueprints.items() if role not in self.optional_roles})
+
+    def require_prompt_sampling(self) -> None:
+        raise KilnError(
+            f"{self.title} needs a start picture and a camera path: use World Sampler or `framekiln world`, "
+            "whose first run with a step cache also calibrates it."
+        )
+
+
+def _exists(folder: TokenizerFolder) -> bool:
+    try:
+        return folder.path.is_dir()
+    except KilnError:
+        return False
