@@ -8,6 +8,7 @@ from .loading import ApplyLora, LoadModel, LoadModelFolder
 from .sampling import Sampler
 from .step_cache import MagCache
 from .training import TrainLora
+from .world import CameraPath, WorldSampler
 
 NODES = [
     LoadModel,
@@ -21,6 +22,8 @@ NODES = [
     MagCache,
     Sampler,
     SaveQuantized,
+    CameraPath,
+    WorldSampler,
 ]
 
 

@@ -25,12 +25,18 @@ def _precision() -> Any:
     return choice("precision", PRECISIONS, "auto is bf16 on a GPU that has it, and fp32 elsewhere.")
 
 
+def _files(names: dict[str, Any]) -> dict[str, Any]:
+    chosen = {role: name for role in _FOLDERS if (name := names.get(role)) not in (None, NONE)}
+    return {role: folders.model_file(_FOLDERS[role], name) for role, name in chosen.items()}
+
+
 def _open(name: Any, files: dict[str, Any], precision: str) -> io.NodeOutput:
-    with job(*MODELS):
+    with job(*MODELS) as bar:
         from ..core.families.opening import open_model
 
-        model = open_model(name, files, tokenizers=folders.tokenizer_homes(), precision=precision)
-        model.check(list(model.components))
+        homes, conversions = folders.tokenizer_homes(), folders.caches().with_name("converted")
+        model = open_model(name, files, tokenizers=homes, precision=precision, conversions=conversions, progress=bar)
+        model.check([role for role in model.components if role not in model.family.optional_roles])
         return io.NodeOutput(model)
 
 
@@ -47,9 +53,11 @@ class LoadModel(io.ComfyNode):
             category=CATEGORY,
             description="Opens the single files that the stock loaders use. Weights load when a node needs them.",
             inputs=[
-                file("diffusion_model", "Anima or HunyuanVideo 1.5. The family is detected."),
-                file("text_encoder", "Qwen3 0.6B for Anima, Qwen2.5-VL 7B for HunyuanVideo 1.5."),
-                file("vae", "The Qwen-Image VAE for Anima, or HunyuanVideo 1.5's own."),
+                file("diffusion_model", "Anima, HunyuanVideo 1.5 or SANA-WM. The family is detected."),
+                file(
+                    "text_encoder", "Qwen3 0.6B for Anima, Qwen2.5-VL 7B for HunyuanVideo 1.5, Gemma-2 2B for SANA-WM."
+                ),
+                file("vae", "The Qwen-Image VAE for Anima, HunyuanVideo 1.5's own, or LTX-2's for SANA-WM."),
                 file("glyph_encoder", "ByT5, for HunyuanVideo 1.5.", optional=True),
                 file("vision_encoder", "SigLIP, for image-to-video.", optional=True),
                 _precision(),
@@ -58,17 +66,12 @@ class LoadModel(io.ComfyNode):
         )
 
     @classmethod
-    def _files(cls, names: dict[str, Any]) -> dict[str, Any]:
-        chosen = {role: name for role in _FOLDERS if (name := names.get(role)) not in (None, NONE)}
-        return {role: folders.model_file(_FOLDERS[role], name) for role, name in chosen.items()}
-
-    @classmethod
     def fingerprint_inputs(cls, **names: Any) -> str:
-        return folders.stamp(*cls._files(names).values())
+        return folders.stamp(*_files(names).values())
 
     @classmethod
     def execute(cls, precision: str = "auto", **names: Any) -> io.NodeOutput:
-        files = cls._files(names)
+        files = _files(names)
         return _open(files.pop("diffusion_model"), files, precision)
 
 
@@ -80,20 +83,28 @@ class LoadModelFolder(io.ComfyNode):
             node_id="FramekilnLoadModelFolder",
             display_name="Load Model Folder (Framekiln)",
             category=CATEGORY,
-            description="Opens a diffusers folder. Weights load when a node needs them.",
-            inputs=[io.Combo.Input("folder", list(folders.model_folders()), tooltip=tooltip), _precision()],
+            description="Opens a diffusers folder or SANA-WM's streaming release. Weights load when a node needs them.",
+            inputs=[
+                io.Combo.Input("folder", list(folders.model_folders()), tooltip=tooltip),
+                _precision(),
+                choice(
+                    "text_encoder",
+                    [NONE, *folders.model_files(_FOLDERS["text_encoder"])],
+                    "In place of the folder's own. SANA-WM's streaming release has none, and needs Gemma-2 2B.",
+                ),
+            ],
             outputs=[KilnModel.Output(display_name="model")],
         )
 
     @classmethod
-    def fingerprint_inputs(cls, folder: str = "", **others: Any) -> str:
-        return folders.stamp(folders.model_folders().get(folder))
+    def fingerprint_inputs(cls, folder: str = "", **names: Any) -> str:
+        return folders.stamp(folders.model_folders().get(folder), *_files(names).values())
 
     @classmethod
-    def execute(cls, folder: str, precision: str = "auto") -> io.NodeOutput:
+    def execute(cls, folder: str, precision: str = "auto", **names: Any) -> io.NodeOutput:
         if folder not in (known := folders.model_folders()):
             raise KilnError(f"{folder} is not a model folder under models/diffusers: choose a listed one.")
-        return _open(known[folder], {}, precision)
+        return _open(known[folder], _files(names), precision)
 
 
 class ApplyLora(io.ComfyNode):
@@ -119,6 +130,7 @@ class ApplyLora(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, lora: str, strength: float) -> io.NodeOutput:
         with job(*MODELS):
+            model.family.require_loras()
             model = model.with_lora(folders.model_file("loras", lora), strength)
         report = f"{lora}: {model.loras[-1].summary()}"
         return io.NodeOutput(model, report, ui=shown(report))

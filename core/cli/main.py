@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from typing import NoReturn
 
 from ..errors import KilnError, explained
-from . import cache, calibrate, check, dataset, demo, quantize, sample, train
+from . import cache, calibrate, check, dataset, demo, quantize, sample, train, world
 from .display import Bars
 
 COMMANDS = {
@@ -20,6 +20,7 @@ COMMANDS = {
     "sample": sample,
     "calibrate": calibrate,
     "quantize": quantize,
+    "world": world,
 }
 
 

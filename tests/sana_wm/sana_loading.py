@@ -8,6 +8,10 @@ from framekiln.core.families.sana_wm.prompt import encode_negative, encode_promp
 from framekiln.core.families.sana_wm.settings import WorldSettings
 from framekiln.core.families.sana_wm.shot import Shot
 from framekiln.core.families.sana_wm.start import encode_start
+from framekiln.core.progress import silent
+from framekiln.core.sample.world import walk
+from framekiln.core.sample.world_plan import plan_walk
+from framekiln.core.sample.world_request import WorldRequest
 
 PROMPT, NEGATIVE, FOV = "A path through a pine forest.", "blurry", 64.0
 
@@ -29,3 +33,15 @@ def make_shot(loaded, picture, actions, **options):
     start = encode_start(only(loaded, "vae"), picture, settings)
     negative = encode_negative(text, NEGATIVE) if settings.guided else None
     return Shot(settings, CameraPath.from_actions(actions, FOV), start, encode_prompt(text, PROMPT), negative)
+
+
+def planned(model, picture, actions="w-24", *, device="cpu", **options):
+    request = WorldRequest(**{"prompt": PROMPT, "width": 96, "height": 64, "seed": 3} | options)
+    return plan_walk(model, request, picture, CameraPath.from_actions(actions, FOV), torch.device(device))
+
+
+def walked(model, picture, actions="w-24", *, profiles=None, progress=silent, **options):
+    """The video and the result, by the route that the node and the command take."""
+    pieces = []
+    result = walk(planned(model, picture, actions, **options), pieces.append, profiles=profiles, progress=progress)
+    return torch.cat(pieces), result

@@ -5,15 +5,16 @@ import pytest
 import tiny_sana
 import torch
 
+from framekiln.core.families.opening import open_model
 from framekiln.core.families.sana_wm import refiner
 from framekiln.core.families.sana_wm.bidirectional import Bidirectional
-from framekiln.core.families.sana_wm.decoding import CausalDecoder, decode, decode_chunks
+from framekiln.core.families.sana_wm.decoding import CausalDecoder, decode_chunks
 from framekiln.core.families.sana_wm.parts import REFINER_TEXT_ROLES
 from framekiln.core.families.sana_wm.prompt import MAX_TOKENS, encode_negative, encode_prompt
 from framekiln.core.families.sana_wm.settings import DIALECTS, FPS, chunks
 from framekiln.core.report import Report
 
-from .sana_loading import FOV, NEGATIVE, PROMPT, make_shot, only
+from .sana_loading import FOV, NEGATIVE, PROMPT, make_shot, only, walked
 
 ROUNDING = {"atol": 2e-4, "rtol": 1e-4}
 ACTIONS = "w-9,lw-8,id-7"
@@ -45,7 +46,7 @@ def theirs(pipeline, picture, settings):
 
 
 @pytest.mark.parametrize("cfg", [1.0, 5.0])
-def test_bidirectional_video_matches_the_pipeline(whole, pipeline, picture, cfg, monkeypatch):
+def test_bidirectional_video_matches_the_pipeline(sana_diffusers, whole, pipeline, picture, cfg, monkeypatch):
     """Both sides without diffusers' cast to bf16, whose rounding would hide a small mistake."""
     dialects = DIALECTS["bidirectional"]
     monkeypatch.setitem(dialects, "diffusers", replace(dialects["diffusers"], bf16_softmax=False))
@@ -54,7 +55,8 @@ def test_bidirectional_video_matches_the_pipeline(whole, pipeline, picture, cfg,
     latent = Bidirectional(only(whole, "dit"), shot, report).run()
     expected = theirs(pipeline, picture, shot.settings)
     torch.testing.assert_close(latent, expected.latent, **ROUNDING)
-    torch.testing.assert_close(decode(only(whole, "vae"), latent, report), torch.tensor(expected.frames), **ROUNDING)
+    frames, _ = walked(open_model(sana_diffusers), picture, ACTIONS, negative=NEGATIVE, steps=4, cfg=cfg)
+    torch.testing.assert_close(frames, torch.tensor(expected.frames), **ROUNDING)
     assert "merged GDN scan" in report.engaged and "Triton GDN kernels" in report.not_engaged
 
 
@@ -90,7 +92,6 @@ def test_chunked_decode_matches_the_whole_decode(streamed, sizes):
     assert [len(piece) for piece in pieces] == [8 * sizes[0] - 7, *(8 * size for size in sizes[1:])]
     frames = (expected[0].permute(1, 2, 3, 0) / 2 + 0.5).clamp(0, 1)
     torch.testing.assert_close(torch.cat(pieces), frames, **ROUNDING)
-    torch.testing.assert_close(decode(streamed, latent, Report()), frames, **ROUNDING)
 
 
 def test_refiner_matches_diffusers_past_its_window(streamed):

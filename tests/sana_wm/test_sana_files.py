@@ -53,7 +53,6 @@ def test_both_folders_open(sana_diffusers, sana_streaming, tmp_path):
         blueprints = folders.open_folder(folder)
         assert folders.is_model_folder(folder) and folders.unconverted(folder) is None
         assert set(blueprints) == set(PARTS) and folders.likely_mode(blueprints["dit"]) == mode
-        assert set(folders.open_folder(folder, refiner=False)) == set(PARTS) - set(REFINER_ROLES)
         assert not any("audio" in name for name, _ in blueprints["refiner"].skeleton.named_parameters())
     assert not folders.is_model_folder(tmp_path)
     with pytest.raises(KilnError, match="download the whole folder"):
