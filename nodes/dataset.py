@@ -110,6 +110,8 @@ class Dataset(io.ComfyNode):
             from ..core.data.report import describe
             from ..core.data.sheet import contact_sheet
 
+            if model:
+                model.family.require_training()
             inputs = unset_zeros(inputs, "resolution", "frames")
             options = DatasetOptions(folders.data_path(source), seed=dataset_seed, **inputs)
             dataset = _load(options, model.media if model else MediaSpec(1024, video=True), bar)

@@ -130,7 +130,6 @@ class ApplyLora(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, lora: str, strength: float) -> io.NodeOutput:
         with job(*MODELS):
-            model.family.require_loras()
             model = model.with_lora(folders.model_file("loras", lora), strength)
         report = f"{lora}: {model.loras[-1].summary()}"
         return io.NodeOutput(model, report, ui=shown(report))

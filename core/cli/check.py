@@ -13,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace, progress: Bars) -> Outcome:
     model = options.runnable_model(args)
+    model.family.require_training()
     from ..cache.check import STAGES, check_cache
     from ..cache.index import index
     from ..cache.store import Store

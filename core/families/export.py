@@ -14,8 +14,8 @@ from ..errors import KilnError
 from ..files import replacing
 from ..limits import one_of
 from ..progress import Progress, silent
+from ..weights.applying import weight_change
 from ..weights.header import DTYPES
-from ..weights.merging import weight_change
 from ..weights.naming import Source
 from ..weights.narrow import to_8_bits
 from .model import Model

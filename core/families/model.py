@@ -68,6 +68,7 @@ class Model:
         self.family.check_fit(self.blueprints)
 
     def with_lora(self, path: Path, strength: float = 1.0) -> "Model":
+        self.family.require_loras()
         within("LoRA strength", strength, -100, 100)
         sites: dict[str, list[Site]] = {}
         for role, component in self.components.items():

@@ -15,7 +15,8 @@ from ..accel.offload import offloaded
 from ..accel.settings import AccelSettings
 from ..progress import Progress
 from ..report import Report
-from ..weights.lora import Update, applied
+from ..weights.applying import applied
+from ..weights.lora import Update
 from .base import Family
 from .component import Component
 

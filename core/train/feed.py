@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from ..cache.batch import Batch, BatchReader
-from ..cache.index import Cache
+from ..cache.index import Cache, Entry
 from ..data.batches import plan_batches, steps_per_epoch
 from ..errors import KilnError
 from .settings import TrainSettings
@@ -51,17 +51,21 @@ class Feed:
 
     def largest(self) -> Iterator[Draw]:
         """A batch as large as the largest of an epoch, unless all items have one shape."""
+        if len(batches := self.batch_per_shape()) > 1:
+            rng = random.Random("largest")
+            yield Draw(self._reader.read(batches[0], rng), _generator(rng), 0)
+
+    def batch_per_shape(self) -> list[list[Entry]]:
+        """As full as an epoch's can be, largest first."""
         samples: Counter[tuple[object, ...]] = Counter()
         examples = {}
         for entry in self.training:
             item = entry.item
             samples[shape := (item.group, item.bucket, item.frames, item.batch_size)] += item.repeats
             examples[shape] = entry
-        if len(examples) > 1:
-            batches = [[entry] * min(entry.item.batch_size, samples[shape]) for shape, entry in examples.items()]
-            entries = max(batches, key=lambda rows: len(rows) * rows[0].item.frames * math.prod(rows[0].item.bucket))
-            rng = random.Random("largest")
-            yield Draw(self._reader.read(entries, rng), _generator(rng), 0)
+        batches = [[entry] * min(entry.item.batch_size, samples[shape]) for shape, entry in examples.items()]
+        # A still takes as much room as the four frames that share a latent frame.
+        return sorted(batches, key=lambda rows: -len(rows) * (rows[0].item.frames + 3) * math.prod(rows[0].item.bucket))
 
     def validation(self, share: tuple[int, int] = (0, 1)) -> Iterator[Draw]:
         """The same captions and noise every time, so that losses compare. `share` is (rank, ranks)."""

@@ -18,6 +18,7 @@ from .adapter import attached
 from .board import Board
 from .chores import Chores, chores_at
 from .feed import Feed
+from .fitting import fitted_to_memory
 from .keeper import Keeper
 from .metadata import describe_run
 from .plan import plan_run
@@ -52,6 +53,7 @@ def train(
     if len(set(ranks.gather(plan.digest(cache.digest)))) > 1:
         raise KilnError("The ranks have different data, models or settings: give every machine the same ones.")
     feed = Feed(cache, settings, device)
+    model, settings = fitted_to_memory(model, settings, feed, device, report)
     with ExitStack() as stack:
         started, standing = "", None
         if ranks.writes:

@@ -1,11 +1,9 @@
-"""LoRA, LoKr and LoHa files: reading any common naming, applying beside the base weights, and writing the host's."""
+"""LoRA, LoKr and LoHa files: reading any common naming, and writing the host's."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import KilnError
 from .checkpoint import Checkpoint
-from .factors import PER_ROW, SCALED, Factors, fuse, kind_of, multiply, rank_of, shape_of, whole
+from .factors import PER_ROW, SCALED, Factors, fuse, kind_of, rank_of, shape_of, whole
 from .naming import Naming, Source
 
 _KEY = re.compile(r"(.+?)\.(lora[._](?:down|up)|lora_[AB]|(?:lokr|hada)_\w+|alpha)(\.default)?(\.weight)?")
@@ -140,41 +138,6 @@ def _own_rows(factors: Factors, source: Source) -> dict[str, Tensor]:
             return {}
         own |= {name: part[:, live], partner: factors[partner][live]}
     return own
-
-
-@contextmanager
-def applied(net: nn.Module, updates: Sequence[Update], dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    """Add the updates to their layers' outputs. Unlike a merge this is undone exactly, and works on 8-bit weights."""
-    with ExitStack() as hooks:
-        with torch.inference_mode(False):
-            for update in _combined(updates):
-                moved = {
-                    name: factor.to(device, dtype, copy=factor.is_inference())
-                    for name, factor in update.factors.items()
-                }
-                hook = partial(_add_update, replace(update, factors=moved))
-                hooks.enter_context(net.get_submodule(update.layer).register_forward_hook(hook))
-        yield
-
-
-def _combined(updates: Sequence[Update]) -> Iterator[Update]:
-    """The plain LoRAs of one layer become one."""
-    plain: dict[str, list[Update]] = defaultdict(list)
-    for update in updates:
-        if update.kind == "lora":
-            plain[update.layer].append(update)
-        else:
-            yield update
-    for group in plain.values():
-        down, up = ([update.factors[name] for update in group] for name in ("down", "up"))
-        yield replace(group[0], factors={"down": torch.cat(down), "up": torch.cat(up, dim=1)})
-
-
-def _add_update(update: Update, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    change = multiply(update.kind, update.factors, inputs[0].to(update.factors[SCALED[update.kind]].dtype))
-    if update.source.parts > 1 or update.source.swapped:
-        change = update.source.rows(change.movedim(-1, 0)).movedim(0, -1)
-    return output + change
 
 
 def host_modules(layers: Iterable[str], host: Naming) -> dict[str, list[str]]:

@@ -46,7 +46,8 @@ def factorize(net: nn.Module, prefixes: tuple[str, ...] = ("",)) -> dict[str, tu
 
 
 def train_vae(rng: random.Random) -> Any:
-    vae = AutoencoderKLHunyuanVideo15(block_out_channels=(8, 16, 16, 16, 64), layers_per_block=0)
+    # A temporal downsampler's convolution has an eighth of the next stage's channels, and colour needs three.
+    vae = AutoencoderKLHunyuanVideo15(block_out_channels=(8, 16, 16, 32, 64), layers_per_block=0)
     vae_layers.use_lean_attention(vae)
 
     def crop(side: int, frames: int) -> np.ndarray:
@@ -60,11 +61,14 @@ def train_vae(rng: random.Random) -> Any:
         with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
             latent = vae.encoder(pixels)[:, :32].float()
             error = vae.decoder(latent + 0.1 * torch.randn_like(latent)).float() - pixels
-        hue = error - error.roll(1, dims=1)  # Without this term green and blue settle on one teal.
-        return error.square().mean() + 0.3 * error.abs().mean() + hue.abs().mean() + 2e-3 * latent.square().mean()
+        # Three latent channels are told to hold each cell's colour. Left alone, green, blue and cyan become one teal.
+        cells = functional.avg_pool3d(pixels[:, :, ::4], (1, 16, 16))
+        guide = functional.mse_loss(latent[:, :3], 3 * (cells - cells.mean(dim=1, keepdim=True)) + cells - 0.8)
+        hue = (error - error.roll(1, dims=1)).square().mean()
+        return error.square().mean() + 0.3 * error.abs().mean() + hue + guide + 2e-3 * latent.square().mean()
 
-    fit("vae, small crops", vae, lambda: loss(32, 5, 4), 2000, 4e-3)
-    fit("vae, whole clips", vae, lambda: loss(64, 9, 2), 2400, 3e-3)
+    fit("vae, small crops", vae, lambda: loss(32, 5, 4), 1200, 4e-3)
+    fit("vae, whole clips", vae, lambda: loss(64, 9, 2), 1400, 3e-3)
     return vae.half().float().requires_grad_(False)
 
 
@@ -153,7 +157,7 @@ def main(out: Path) -> None:
             ).sample
         return functional.mse_loss(predicted.float(), velocity)
 
-    fit("dit", dit, loss, 5000, 2e-3)
+    fit("dit", dit, loss, 3600, 2e-3)
     save(out / "transformer", dit, factors)
     defaults = {"resolution": 64, "width": 64, "height": 64, "frames": 9, "clip_frames": 9, "cfg": 3.0, "shift": 3.0}
     save_index(out, "HunyuanVideo15Pipeline", defaults | {"rank": 16, "alpha": 16, "learning_rate": 2e-3})

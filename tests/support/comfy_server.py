@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -89,11 +90,14 @@ class Server:
             time.sleep(0.05)
         return result
 
-    def call(self, route, body=None):
+    def fetch(self, route, body=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
         with _OPENER.open(request, timeout=120) as response:
-            return json.loads(response.read() or "null")
+            return response.read()
+
+    def call(self, route, body=None):
+        return json.loads(self.fetch(route, body) or "null")
 
     def queue(self, graph, **extras):
         try:
@@ -154,3 +158,21 @@ def example(name):
 def find(graph, kind):
     """The id of the graph's first node of this kind."""
     return next(key for key, entry in graph.items() if entry["class_type"] == kind)
+
+
+def list_example_files(base):
+    """Empty files under the names that the examples choose, so that the page's lists hold them."""
+    folders = {"diffusion_model": "diffusion_models", "unet_name": "diffusion_models", "vision_encoder": "clip_vision"}
+    folders |= {"vae": "vae", "vae_name": "vae"}
+    files = []
+    for twin in (REPO / "example_workflows" / "api").glob("*.json"):
+        for name, value in (pair for entry in example(twin.stem).values() for pair in entry["inputs"].items()):
+            if isinstance(value, str) and value.endswith(".safetensors"):
+                files.append(base / "models" / folders.get(name, "text_encoders") / value)
+            elif name == "folder" and not value.startswith("tiny-"):
+                files.append(base / "models" / "diffusers" / value / "sana_dit" / "model.pt")
+    for file in files:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    (base / "input").mkdir(exist_ok=True)
+    shutil.copyfile(COMFYUI / "input" / "example.png", base / "input" / "example.png")

@@ -1,6 +1,7 @@
 """Nodes for the host tests only: they carry tensors into and out of a real server."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import folder_paths
 import torch
@@ -42,4 +43,37 @@ class ProbeSave:
         return ()
 
 
-NODE_CLASS_MAPPINGS = {"ProbeLoad": ProbeLoad, "ProbeSave": ProbeSave}
+class ProbeWithVision:
+    """Adds SigLIP states to a conditioning, as the stock image-to-video node does."""
+
+    RETURN_TYPES = ("CONDITIONING",)
+    FUNCTION = "add"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"conditioning": ("*", {}), "states": ("*", {})}}
+
+    def add(self, conditioning, states):
+        vision = {"clip_vision_output": SimpleNamespace(last_hidden_state=states)}
+        return ([[text, extras | vision] for text, extras in conditioning],)
+
+
+class ProbePatches:
+    RETURN_TYPES = ()
+    FUNCTION = "count"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL", {})}}
+
+    def count(self, model):
+        return {"ui": {"patches": [len(model.patches)]}}
+
+
+NODE_CLASS_MAPPINGS = {
+    "ProbePatches": ProbePatches,
+    "ProbeWithVision": ProbeWithVision,
+    "ProbeLoad": ProbeLoad,
+    "ProbeSave": ProbeSave,
+}

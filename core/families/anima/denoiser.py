@@ -88,7 +88,7 @@ class AnimaDenoiser(Denoiser):
         if height % 2 or width % 2:
             x = functional.pad(x, (0, width % 2, 0, height % 2, 0, 0), mode="circular")
         x = torch.cat([x, torch.zeros_like(x[:, :1])], dim=1)
-        tokens = dit.patch_embed(x).flatten(1, 3)
+        tokens = dit.patch_embed(x).flatten(1, 3).clone()  # A view would get a compiled graph of its own.
         shared, time = dit.time_embed(tokens, sigma.float())
 
         def blocks(tokens: Tensor) -> Tensor:

@@ -108,7 +108,9 @@ class Hunyuan15Denoiser(Denoiser):
                 tokens, context = self._call_block(block, tokens, context, time, keys, turns)
             return tokens
 
-        velocity = dit.proj_out(dit.norm_out(around(dit.x_embedder(x).contiguous(), blocks), time))
+        velocity = dit.proj_out(
+            dit.norm_out(around(dit.x_embedder(x).clone(memory_format=torch.contiguous_format), blocks), time)
+        )
         return velocity.transpose(1, 2).reshape(latent.shape).float()
 
 

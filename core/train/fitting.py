@@ -1,0 +1,33 @@
+"""Fitting a run into the model's memory preset, before any weight loads."""
+
+from dataclasses import replace
+
+import torch
+
+from ..families import memory
+from ..families.model import Model
+from ..report import Report
+from .feed import Feed
+from .layers import chosen_layers
+from .settings import TrainSettings
+
+
+def fitted_to_memory(
+    model: Model, settings: TrainSettings, feed: Feed, device: torch.device, report: Report
+) -> tuple[Model, TrainSettings]:
+    """By the largest batch. Neither offload nor checkpointing changes what is learnt."""
+    assert settings.rank
+    dit, rows = model.blueprint("dit").skeleton, feed.batch_per_shape()[0]
+    sides = sum(sum(dit.get_parameter(f"{path}.weight").shape) for path in chosen_layers(model.family, dit, settings))
+    (width, height), frames = rows[0].item.bucket, rows[0].item.frames
+    job = memory.Job(
+        frames,
+        height,
+        width,
+        len(rows),
+        start_image=settings.task == "image-to-video",
+        trained_values=sides * settings.rank * (2 if settings.adapter == "loha" else 1),
+        checkpointing=settings.gradient_checkpointing,
+    )
+    model, job = memory.fitted(model, job, device, report)
+    return model, replace(settings, gradient_checkpointing=job.checkpointing)

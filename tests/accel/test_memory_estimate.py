@@ -1,0 +1,138 @@
+import runpy
+from dataclasses import replace
+
+import pytest
+import torch
+from accelerated import accelerated, sampled
+from goldens import layout_checkpoint
+from kit import CPU
+from oracles import REPO
+
+from framekiln.core.cache.batch import Batch
+from framekiln.core.errors import KilnError
+from framekiln.core.families import memory
+from framekiln.core.families.component import Component
+from framekiln.core.families.memory import GB, Job
+from framekiln.core.families.opening import open_model
+from framekiln.core.report import Report
+from framekiln.core.train.adapter import attached
+from framekiln.core.train.objective import flow_loss
+from framekiln.core.train.settings import TrainSettings
+
+peak_bytes = runpy.run_path(REPO / "benchmarks/harness.py")["peak_bytes"]
+
+LAYOUTS = {
+    "tiny-anima": {"dit": "anima_dit", "adapter": "anima_dit", "text_encoder": "qwen3_06b", "vae": "qwen_image_vae"},
+    "tiny-hunyuan15": {
+        "dit": "hv15_dit",
+        "text_encoder": "qwen25_vl_7b",
+        "glyph_encoder": "byt5_glyph",
+        "vae": "hv15_vae",
+    },
+}
+# Rank 32, as training.md counts them: 46M and 177M values.
+ANIMA_1024 = Job(1, 1024, 1024, trained_values=45_875_200)
+HUNYUAN_480P = Job(33, 480, 848, trained_values=176_947_200)
+
+
+def full_size(name, **settings):
+    model = open_model(name, precision="bf16")
+    parts = {
+        role: Component(model.family.parts[role].from_file(layout_checkpoint(layout)))
+        for role, layout in LAYOUTS[name].items()
+    }
+    return accelerated(replace(model, components=parts), **settings)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="measures the CPU's allocator")
+@pytest.mark.parametrize(
+    ("name", "job", "quantize"),
+    [
+        ("tiny-anima", Job(1, 256, 256, batch=2), "off"),
+        ("tiny-anima", Job(1, 512, 384, batch=4), "int4"),
+        ("tiny-anima", Job(1, 384, 384, batch=4, trained_values=1), "off"),
+        ("tiny-anima", Job(1, 256, 256, batch=2, trained_values=1, checkpointing=False), "off"),
+        ("tiny-hunyuan15", Job(9, 128, 128), "off"),
+        ("tiny-hunyuan15", Job(9, 256, 256, batch=8), "off"),
+        ("tiny-hunyuan15", Job(5, 256, 256, batch=6, trained_values=1), "off"),
+        ("tiny-hunyuan15", Job(5, 256, 256, batch=3, trained_values=1, checkpointing=False), "int8"),
+    ],
+)
+def test_the_estimate_is_within_20_per_cent_of_the_measured_peak(name, job, quantize):
+    model = accelerated(open_model(name), quantize=quantize)
+    with model.use(model.family.text_roles, CPU, keep=False) as loaded:
+        text = model.family.encode_text(loaded, "a red circle, " * 10)
+    shape, values = model.family.latent_shape(model.blueprint("vae"), job.frames, job.height, job.width), [0]
+
+    def work():
+        latents = torch.randn(job.batch, *shape)
+        with model.use(model.family.denoiser_roles, CPU, keep=False) as loaded:
+            denoiser = model.family.denoiser(loaded, Report(), checkpointing=job.checkpointing)
+            if not job.trained_values:
+                with torch.no_grad():
+                    return denoiser(latents, torch.ones(job.batch), denoiser.prepare([text]))
+            with attached(
+                model.family, loaded.nets["dit"], TrainSettings(rank=8).filled(model.defaults), CPU
+            ) as adapter:
+                optimizer, batch = (
+                    torch.optim.AdamW(adapter.parameters.values()),
+                    Batch((), latents, (text,) * job.batch, torch.ones(1)),
+                )
+                values[0] = sum(parameter.numel() for parameter in adapter.parameters.values())
+                for _ in range(2):
+                    flow_loss(denoiser, batch, torch.full((job.batch,), 0.5), torch.Generator()).backward()
+                    optimizer.step()
+
+    measured = peak_bytes(work)
+    assert memory.estimate(model, replace(job, trained_values=values[0]), CPU).denoiser == pytest.approx(
+        measured, rel=0.2
+    )
+
+
+@pytest.mark.oracle
+def test_anima_trains_at_1024_px_in_8_gb_without_offload():
+    model, job = memory.fitted(full_size("tiny-anima", memory="8GB"), ANIMA_1024, CPU, Report())
+    assert model.accel.offload_blocks == 0 and 4 * GB < memory.estimate(model, job, CPU).peak <= 7 * GB
+
+
+@pytest.mark.oracle
+def test_hunyuan_trains_at_480p_in_12_gb_with_the_least_offload_that_fits():
+    blocks = {}
+    for preset in ("12GB", "16GB", "24GB"):
+        model, job = memory.fitted(
+            full_size("tiny-hunyuan15", memory=preset), replace(HUNYUAN_480P, checkpointing=False), CPU, Report()
+        )
+        limit, blocks[preset] = (int(preset[:-2]) - 1) * GB, model.accel.offload_blocks
+        assert job.checkpointing and model.accel.quantize == "off" and memory.estimate(model, job, CPU).peak <= limit
+        assert memory.estimate(accelerated(model, offload_blocks=blocks[preset] - 1), job, CPU).peak > limit
+    assert 54 > blocks["12GB"] > blocks["16GB"] > blocks["24GB"]
+    assert (
+        memory.fitted(full_size("tiny-hunyuan15", memory="12GB", quantize="int8"), HUNYUAN_480P, CPU, Report())[
+            0
+        ].accel.offload_blocks
+        < blocks["12GB"]
+    )
+
+
+@pytest.mark.oracle
+def test_sampling_offloads_the_text_encoder_and_shrinks_vae_tiles():
+    report = Report()
+    model, job = memory.fitted(
+        full_size("tiny-hunyuan15", memory="12GB"), Job(121, 480, 848, branches=2, vae_tile=256), CPU, report
+    )
+    assert model.accel.offload_text_encoder and job.vae_tile == 192 and "VAE tiles" in report.engaged
+
+
+@pytest.mark.oracle
+def test_a_job_that_cannot_fit_says_what_to_change():
+    with pytest.raises(KilnError, match=r"estimated \d+\.\d GB.*8GB leaves: lower the resolution or frames"):
+        memory.fitted(full_size("tiny-hunyuan15", memory="8GB"), replace(HUNYUAN_480P, frames=121), CPU, Report())
+
+
+def test_the_sampler_refuses_before_loading_and_auto_only_warns(monkeypatch):
+    model = accelerated(open_model("tiny-anima"), memory="8GB")
+    with pytest.raises(KilnError, match="lower the resolution or batch size"):
+        sampled(model, width=4096, height=4096, batch=64)
+    assert not any(component.loaded for component in model.components.values())
+    monkeypatch.setattr(memory, "budget", lambda model, device: 1000)
+    assert "This job needs an estimated" in sampled(accelerated(model), steps=1).describe()

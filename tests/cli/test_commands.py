@@ -1,0 +1,118 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import av
+import pytest
+from kit import FRAMEKILN, clips, command, pictures, run_process
+from oracles import REPO
+from PIL import Image
+
+from framekiln.core import requirements
+from framekiln.core.errors import KilnError, explained
+from framekiln.core.weights.blueprint import Blueprint
+
+TINY = ("--model", "tiny-anima")
+
+
+def test_dataset_lists_and_exports_without_loading_weights(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(Blueprint, "load", lambda *args, **kwargs: pytest.fail("loaded weights"))
+    source = pictures(tmp_path / "my set [v2] ü猫", 2, (200, 100))
+    (source / "broken.png").write_bytes(b"no picture")
+    pasted = '"' + str(source).replace("/", "\\") + '"'
+    result = command(capsys, "dataset", pasted, *TINY, "--resolution", 96, "--export", tmp_path / "out")
+    first = result["items"][0]
+    assert (first["size"], first["caption"]) == ([200, 100], "a red circle")
+    assert (
+        list(Image.open(first["exported"]).size) == first["bucket"]
+        and first["bucket"][0] >= 2 * first["bucket"][1] == 128
+    )
+    assert [Path(skip["path"]).name for skip in result["skipped"]] == ["broken.png"]
+
+
+def test_cache_train_and_sample(tmp_path, capsys):
+    data = (pictures(tmp_path / "data"), *TINY, "--cache-dir", tmp_path / "cache")
+    assert command(capsys, "cache", *data)["encoded"] == {"latents": 4, "text": 4}
+    trained = command(capsys, "train", *data, "--run", tmp_path / "run", "--steps", 3)
+    assert trained["cache"]["reused"] == {"latents": 4, "text": 4}
+    flags = ("sample", *TINY, "--prompt", "a red circle", "--out", tmp_path / "out", "--steps", 2, "--batch", 2)
+    plain, tuned = command(capsys, *flags), command(capsys, *flags, "--lora", trained["lora"], "--lora-strength", 2)
+    assert (tuned["steps"], tuned["computed_steps"]) == (2, 2) and "60 modules matched, strength 2" in str(
+        tuned["engaged"]
+    )
+    assert len({Path(file).read_bytes() for file in plain["files"] + tuned["files"]}) == 4
+
+
+def test_a_clip_is_written_as_mp4(tmp_path, capsys):
+    start = pictures(tmp_path / "data", 1) / "0.png"
+    flags = ("--prompt", "a red circle moving up", "--out", tmp_path, "--steps", 2, "--frames", 13, "--image", start)
+    result = command(capsys, "sample", "--model", "tiny-hunyuan15", *flags)
+    with av.open(result["files"][0]) as file:
+        assert ([frame.width for frame in file.decode(video=0)], file.streams.video[0].average_rate) == ([64] * 13, 24)
+    assert "trim" in result["engaged"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("sample --model nothing --prompt x --out {out}", "nothing does not exist"),
+        ("sample --model {data} --prompt x --out {out}", "top folder of a diffusers model"),
+        ("sample --model {data}/0.png --prompt x --out {out}", "not a safetensors file"),
+        ("sample --model tiny-anima --prompt x --out {data}/0.png", "Cannot write"),
+        ("sample --model tiny-anima --prompt x --out {out} --lora {data}/gone", "Cannot read"),
+        ("sample --model tiny-anima --prompt x --out {out} --steps -1", "steps is -1"),
+        ("sample --model tiny-anima --prompt x --out {out} --steps many", "invalid int value"),
+        ("sample --model tiny-anima --prompt x --out {out} --budget 0", "budget is 0"),
+        ("sample --model tiny-anima --prompt x --out {out} --table nope", "choose one of calibrated"),
+        ("sample --model tiny-anima --prompt x --out {out} --device cuda:99", "finds no device"),
+        ("sample --model tiny-hunyuan15 --prompt x --out {out} --image {data}/0.txt", "0.txt"),
+        ("dataset {out} --model tiny-anima", "out"),
+        ("dataset {clips} --model tiny-hunyuan15 --frames 33", "too"),
+        ("cache {data} --model tiny-anima --resolution 0", "esolution"),
+        ("cache {data} --model tiny-anima --cache-dir {data}/0.png", "Cannot write"),
+        ("check {data} --model tiny-anima --cache-dir {out}", "run framekiln cache first"),
+        ("train {data} --model tiny-anima --run {data}/0.png --steps 1", "Cannot write"),
+        ("quantize --model tiny-anima --out {data}/0.png", "Cannot"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(tmp_path, capsys, arguments, message):
+    places = {"data": pictures(tmp_path / "data", 1), "clips": clips(tmp_path / "clips", 1), "out": tmp_path / "out"}
+    assert message in command(capsys, *(word.format(**places) for word in arguments.split()), status=2)
+
+
+def test_a_missing_or_old_package_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    monkeypatch.setattr("transformers.__version__", "4.50.3")
+    with pytest.raises(
+        KilnError, match=r'transformers 4.50.3 is too old and peft is not installed.*install "transformers>='
+    ):
+        requirements.require("numpy", "transformers", "peft")
+
+
+def test_running_out_of_memory_says_what_to_lower():
+    with pytest.raises(KilnError, match="lower the resolution"), explained():
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def test_help_needs_no_torch():
+    script = (
+        "import sys; from framekiln.core.cli.main import parser; parser().format_help(); print('torch' in sys.modules)"
+    )
+    assert run_process(sys.executable, "-P", "-c", script).strip() == "False"
+
+
+@pytest.mark.parametrize("flags", [[], ["--video"]], ids=["picture", "video"])
+def test_the_demo_teaches_its_concept(tmp_path, flags):
+    """From the repository root, where a console script must not see our folders as packages."""
+    done = subprocess.run(
+        [FRAMEKILN, "demo", "--out", tmp_path, "--json", *flags], cwd=REPO, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    report = json.loads(done.stdout)
+    assert report == json.loads((tmp_path / "report.json").read_text()) and report["seeds"] == 32
+    assert report["concept_before"] <= 0.2 and report["concept_after"] >= 0.8 and report["colour_before"] >= 0.9
+    assert (
+        report["magcache"]["computed_steps"] < report["magcache"]["steps"]
+        and Image.open(tmp_path / "demo.png").width > 600
+    )

@@ -1,0 +1,268 @@
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from accelerated import accelerated, error
+from comfy_server import PACK, Failure, Server, example, find, node
+from kit import CPU, clips, hunyuan_tensors, pictures, saved, with_dit
+from PIL import Image
+from stock_files import narrow_anima, random_layout
+
+from framekiln.core.data.pixels import open_picture
+from framekiln.core.families.opening import open_model
+from framekiln.core.progress import silent
+from framekiln.core.sample.conditions import encode_conditions
+from framekiln.core.sample.request import Request
+from framekiln.core.sample.sampler import sample
+from framekiln.core.train.run import Run
+
+pytestmark = pytest.mark.host
+
+PHOTOGRAPHS = ["astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "camera.png"]
+
+
+def put(server, name, value):
+    torch.save(value, server.base / "output" / f"{name}.pt")
+    return node("ProbeLoad", name=name)
+
+
+def take(server, name):
+    return torch.load(server.base / "output" / f"{name}.pt", weights_only=True)
+
+
+def edit(graph, kind, **inputs):
+    graph[key := find(graph, kind)]["inputs"].update(inputs)
+    return key
+
+
+def ksampler(model, positive, negative, latent, **more):
+    settings = {"seed": 3, "steps": 10, "cfg": 3.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+    return node("KSampler", model=model, positive=positive, negative=negative, latent_image=latent, **settings | more)
+
+
+@pytest.fixture(scope="module")
+def anima_files(server):
+    """The real layouts: the DiT narrowed, Qwen3 at full size, as the host takes no other."""
+    models = server.base / "models"
+    narrow_anima(models / "diffusion_models/narrow-anima.safetensors")
+    random_layout("qwen3_06b", models / "text_encoders/qwen_3_06b_base.safetensors")
+    narrow = {96: 8, 192: 16, 384: 32, 768: 64, 1152: 96}
+    random_layout(
+        "qwen_image_vae", models / "vae/qwen_image_vae.safetensors", lambda _, s: [narrow.get(n, n) for n in s]
+    )
+    yield
+    server.call("/free", {"unload_models": True, "free_memory": True})
+    for file in ("diffusion_models/narrow-anima", "text_encoders/qwen_3_06b_base"):
+        (models / f"{file}.safetensors").unlink()
+
+
+def test_a_bare_host_registers_every_node_quickly_and_says_what_to_install(tmp_path, server):
+    with Server(tmp_path, hidden=("diffusers", "peft", "accelerate", "triton", "platformdirs")) as bare:
+        ours = [{name for name in host.call("/object_info") if name.startswith("Framekiln")} for host in (bare, server)]
+        assert ours[0] == ours[1] and len(ours[0]) == 13
+        assert float(re.search(rf"([\d.]+) seconds: .*{PACK}", bare.log.read_text())[1]) < 0.3
+        with pytest.raises(Failure, match=r'diffusers is not installed: run .* pip install "diffusers>='):
+            bare.run(example("sample_anima_tiny"))
+
+
+def test_photographs_to_lora_to_picture_twice_and_after_a_cancel(server):
+    import skimage.data
+
+    (folder := server.base / "datasets/my photos [v2] ü猫").mkdir()
+    for name in PHOTOGRAPHS:
+        shutil.copyfile(Path(skimage.data.data_dir, name), folder / name)
+        (folder / name).with_suffix(".txt").write_text(f"a photograph of {Path(name).stem}")
+    graph, run = example("train_anima_tiny"), Run(server.base / "output/loras/photos")
+    edit(graph, "FramekilnDataset", source=folder.name)
+    train = edit(graph, "FramekilnTrainLora", run_name="photos", steps=6)
+    sampler, cache, save = (find(graph, kind) for kind in ("FramekilnSampler", "FramekilnBuildCache", "SaveImage"))
+
+    def picture(outputs):
+        (entry,) = outputs[save]["images"]
+        return Image.open(server.base / "output" / entry["subfolder"] / entry["filename"])
+
+    first = server.comfy_run(graph)
+    assert "latents: 5 encoded" in first[cache]["text"][0] and picture(first).size == (64, 64)
+    assert "photos/lora.safetensors" in server.call("/models/loras")
+    second = server.comfy_run(graph)
+    computed = re.search(r"magcache: computed (\d+) of 30", second[sampler]["text"][0])
+    assert int(computed[1]) < 30 and "60 modules matched" in second[sampler]["text"][0]
+
+    graph[train]["inputs"]["steps"] = 10_000
+    job = server.queue(graph)
+    server.until(lambda: run.events()[-1]["step"] > 8)
+    server.cancel()
+    with pytest.raises(Failure, match="interrupted"):
+        server.result(job)
+    graph[train]["inputs"]["steps"] = (reached := run.saved_step()) + 2
+    third = server.comfy_run(graph)
+    assert reached > 8 and f"Continued from step {reached}" in third[train]["text"][0]
+    assert picture(third).tobytes() != picture(second).tobytes()
+
+    (folder / "coffee.txt").write_text("a cup of coffee")
+    graph[train]["inputs"]["steps"] = 2
+    edited = server.run(graph)
+    assert "latents: 0 encoded" in edited[cache]["text"][0] and "text: 1 encoded" in edited[cache]["text"][0]
+    assert "this run is photos-2" in edited[train]["text"][0] and run.saved_step() == reached + 2
+
+
+def test_clips_to_an_image_to_video_lora_that_the_stock_nodes_sample_alike(server):
+    clips(server.base / "datasets/clips")
+    start, prompt = pictures(server.base / "input/start", 1) / "0.png", 'a red circle "GO" moving left'
+    saved(hunyuan_tensors(), server.base / "models/diffusion_models/tiny-hunyuan15.safetensors")
+    graph = {key: entry for key, entry in example("train_image_to_video_tiny").items() if key in "1234"}
+    edit(graph, "FramekilnDataset", source="clips")
+    edit(graph, "FramekilnBuildCache", start_frames=False)
+    train = edit(graph, "FramekilnTrainLora", run_name="motion", steps=8)
+    server.run(graph)
+
+    model = open_model("tiny-hunyuan15")
+    request = Request(prompt, start_image=open_picture(start)).filled(model.defaults)
+    for name, condition in zip(("yes", "no"), encode_conditions(model, request, CPU, silent), strict=True):
+        start_latent = torch.nn.functional.pad(model.to_raw(condition["start_latent"][None]), (0, 0, 0, 0, 0, 2))
+        mask = torch.tensor([0.0, 1, 1]).view(1, 1, 3, 1, 1).expand(1, 1, 3, 4, 4)
+        extras = {"pooled_output": None, "concat_latent_image": start_latent, "concat_mask": mask}
+        extras |= {"conditioning_byt5small": condition["glyph_states"][None]} if "glyph_states" in condition else {}
+        graph[f"{name}0"] = put(server, name, [[condition["states"][None], extras]])
+        graph[f"{name}v"] = put(server, f"{name}v", condition["vision_states"][None])
+        graph[name] = node("ProbeWithVision", conditioning=[f"{name}0", 0], states=[f"{name}v", 0])
+    graph |= {
+        "image": node("LoadImage", image="start/0.png"),
+        "unet": node("UNETLoader", unet_name="tiny-hunyuan15.safetensors", weight_dtype="default"),
+        "shift": node("ModelSamplingSD3", model=["unet", 0], shift=3.0),
+        "file": node(
+            "LoraLoaderModelOnly", model=["shift", 0], lora_name="motion/lora.safetensors", strength_model=1.0
+        ),
+        "socket": node("LoraModelLoader", model=["shift", 0], lora=[train, 1], strength_model=1.0, bypass=False),
+        "empty": node("EmptyHunyuanVideo15Latent", width=64, height=64, length=9, batch_size=1),
+    }
+    cases = {"file": "euler", "socket": "dpmpp_2m", "shift": "euler"}
+    for source, solver in cases.items():
+        sizes = {"width": 0, "height": 0, "frames": 0, "steps": 10, "cfg": 3.0, "seed": 3, "solver": solver}
+        graph[f"ours {source}"] = node(
+            "FramekilnSampler", model=[train, 0], prompt=prompt, negative="", start_image=["image", 0], **sizes
+        )
+        graph[f"stock {source}"] = ksampler([source, 0], ["yes", 0], ["no", 0], ["empty", 0], sampler_name=solver)
+        for who, slot in (("ours", 1), ("stock", 0)):
+            graph[f"save {who} {source}"] = node("ProbeSave", value=[f"{who} {source}", slot], name=f"{who}-{source}")
+    server.run(graph)
+    gaps = {
+        source: (take(server, f"ours-{source}")["samples"] - take(server, f"stock-{source}")["samples"])
+        .abs()
+        .max()
+        .item()
+        for source in cases
+    }
+    print(gaps)
+    assert gaps["file"] < 1e-3 and gaps["socket"] < 1e-3 and gaps["shift"] > 0.05
+
+
+@pytest.mark.parametrize("form", ["int8", "fp8"])
+def test_a_saved_hunyuan_file_gives_our_output_in_the_stock_loader(server, form):
+    model, graph = open_model("tiny-hunyuan15"), example("quantize_tiny")
+    save = edit(graph, "FramekilnSaveQuantized", format=form, name=f"small-{form}")
+    file = Path(server.run(graph)[save]["file"][0])
+    (text,) = encode_conditions(model, Request("a red circle moving up", cfg=1), CPU, silent)
+    server.run(
+        {
+            "unet": node("UNETLoader", unet_name=file.name, weight_dtype="default"),
+            "text": put(server, "text", [[text["states"][None], {"pooled_output": None}]]),
+            "empty": node("EmptyHunyuanVideo15Latent", width=64, height=64, length=9, batch_size=1),
+            "stock": ksampler(["unet", 0], ["text", 0], ["text", 0], ["empty", 0], steps=1, cfg=1.0),
+            "save": node("ProbeSave", value=["stock", 0], name="stock"),
+        }
+    )
+    request = Request("a red circle moving up", seed=3, steps=1, cfg=1)
+    # The host rounds an int8 layer's inputs too, as our int8 does; on a CPU it only widens fp8.
+    reopened = accelerated(with_dit("tiny-hunyuan15", file), quantize="int8" if form == "int8" else "off")
+    ours, dense = (sample(each, request, CPU).latent for each in (reopened, model))
+    stock = take(server, "stock")["samples"]
+    print(form, error(stock, ours), error(ours, dense))
+    assert error(stock, ours) < 1e-4 < error(ours, dense)
+
+
+@pytest.mark.oracle
+def test_single_files_sample_as_the_stock_nodes_do_dense_and_quantized(server, anima_files):
+    graph = example("stock_nodes_with_magcache")
+    edit(graph, "EmptyLatentImage", width=128, height=64)
+    text, negative = (graph[key]["inputs"]["text"] for key in "56")
+    graph["5"]["inputs"]["text"] = text = f"{text}, (red:1.4) \\(style\\)"
+    stock = edit(graph, "KSampler", model=[find(graph, "UNETLoader"), 0], steps=2)
+    files = {"text_encoder": "qwen_3_06b_base.safetensors", "vae": "qwen_image_vae.safetensors"}
+    sizes = {"width": 128, "height": 64, "frames": 1, "steps": 2, "cfg": 4.0, "seed": 1}
+    graph |= {
+        "load": node("FramekilnLoadModel", diffusion_model="narrow-anima.safetensors", **files),
+        "fast": node("FramekilnAccelerate", model=["load", 0], tier="off", quantize="off", memory="auto"),
+        "ours": node("FramekilnSampler", model=["fast", 0], prompt=text, negative=negative, **sizes),
+        "decoded": node("VAEDecode", samples=["ours", 1], vae=[find(graph, "VAELoader"), 0]),
+    }
+    for name, value in {
+        "stock": [stock, 0],
+        "latent": ["ours", 1],
+        "pixels": ["ours", 0],
+        "decoded": ["decoded", 0],
+    }.items():
+        graph[f"save {name}"] = node("ProbeSave", value=value, name=name)
+    savers = {form: node("FramekilnSaveQuantized", model=["load", 0], format=form, name="") for form in ("int8", "fp8")}
+    written = server.run({"load": graph["load"], **savers})
+    for name in ("narrow-anima.safetensors", *(Path(written[form]["file"][0]).name for form in savers)):
+        edit(graph, "UNETLoader", unet_name=name)
+        edit(graph, "FramekilnLoadModel", diffusion_model=name)
+        edit(graph, "FramekilnAccelerate", quantize="int8" if "int8" in name else "off")
+        server.run(graph)
+        print(name, error(take(server, "latent")["samples"], take(server, "stock")["samples"]))
+        torch.testing.assert_close(
+            take(server, "latent")["samples"], take(server, "stock")["samples"], atol=1e-3, rtol=0
+        )
+        torch.testing.assert_close(take(server, "pixels"), take(server, "decoded"), atol=1e-3, rtol=0)
+    for form in savers:
+        Path(written[form]["file"][0]).unlink()
+
+
+@pytest.mark.oracle
+def test_the_stock_workflow_with_one_more_node(server, anima_files):
+    graph = example("stock_nodes_with_magcache")
+    edit(graph, "UNETLoader", unet_name="narrow-anima.safetensors")
+    edit(graph, "EmptyLatentImage", width=32, height=32)
+    for seed, outcome in ((1, "computed every step to calibrate"), (2, "forecast: computed 7 of 12 steps")):
+        edit(graph, "KSampler", seed=seed, steps=12)
+        assert server.run(graph)[find(graph, "SaveImage")]["images"] and outcome in server.log.read_text()
+
+
+def test_check_cache_shows_its_sheet(server):
+    graph = {key: entry for key, entry in example("train_anima_tiny").items() if key in "123"}
+    graph["check"] = node("FramekilnCheckCache", model=["1", 0], cache=["3", 0], latents=True, text=True, batch=False)
+    outputs = server.run(graph)
+    assert (
+        outputs["check"]["passed"] == [True]
+        and outputs["check"]["images"]
+        and "batch: skipped" in outputs["check"]["text"][0]
+    )
+    assert outputs["2"]["images"] and "18" in outputs["2"]["text"][0]
+
+
+def test_a_workflow_cannot_leave_the_hosts_folders(server, tmp_path):
+    private, datasets = pictures(tmp_path / "private"), server.base / "datasets"
+    sibling = pictures(server.base / "datasets_2")
+    (datasets / "link").symlink_to(private)
+    (datasets / "out.toml").write_text(f'[[datasets]]\nimage_directory = "{private}"\ncaption_extension = ".txt"')
+    for source in (str(private), "../datasets_2", str(sibling), "link", "out.toml"):
+        with pytest.raises(Failure, match="outside the allowed folders.*extra_model_paths.yaml"):
+            server.run({"1": node("FramekilnDataset", source=source, resolution=64, frames=0, trigger_word="")})
+
+    for parent in ("loras", "framekiln/cache"):
+        (server.base / "output" / parent).mkdir(parents=True, exist_ok=True)
+        (server.base / "output" / parent / "link").symlink_to(private)
+    before = sorted(private.iterdir())
+    for kind, setting in (("FramekilnBuildCache", "cache_name"), ("FramekilnTrainLora", "run_name")):
+        for name in ("../x", str(private), "..", "a\\..\\b", "link"):
+            graph = {key: entry for key, entry in example("train_anima_tiny").items() if key in "1234"}
+            edit(graph, kind, **{setting: name})
+            with pytest.raises(Failure, match="cannot name a file|outside the allowed"):
+                server.run(graph)
+    with pytest.raises(Failure, match="cannot name a file"):
+        edit(graph := example("quantize_tiny"), "FramekilnSaveQuantized", name="../x")
+        server.run(graph)
+    assert sorted(private.iterdir()) == before

@@ -1,0 +1,46 @@
+"""Sampling and one backward pass under given accelerators."""
+
+from dataclasses import replace
+
+import torch
+from kit import CPU
+
+from framekiln.core.accel.settings import AccelSettings
+from framekiln.core.cache.batch import Batch
+from framekiln.core.report import Report
+from framekiln.core.sample.request import Request
+from framekiln.core.sample.sampler import sample
+from framekiln.core.train.adapter import attached
+from framekiln.core.train.objective import flow_loss
+from framekiln.core.train.settings import TrainSettings
+
+
+def accelerated(model, **settings):
+    return replace(model, accel=AccelSettings(**settings))
+
+
+def sampled(model, device=CPU, profiles=None, **request):
+    return sample(model, Request(**{"prompt": "a red circle", "steps": 4} | request), device, profiles=profiles)
+
+
+def lora_gradients(model, device=CPU, report=None):
+    """Of a LoRA whose factors are all non-zero, on a batch of two captions of unequal length."""
+    with model.use(model.family.text_roles, device) as loaded:
+        texts = tuple(model.family.encode_text(loaded, text) for text in ("a red circle", "a big blue square"))
+    generator, report = torch.Generator().manual_seed(0), report or Report()
+    shape = model.family.latent_shape(model.blueprint("vae"), model.defaults.frames, 64, 64)
+    batch = Batch((), torch.randn(2, *shape, generator=generator), texts, torch.ones(1))
+    with (
+        model.use(model.family.denoiser_roles, device, report=report, training=True) as loaded,
+        attached(model.family, loaded.nets["dit"], TrainSettings(rank=2).filled(model.defaults), device) as adapter,
+    ):
+        for parameter in adapter.parameters.values():
+            parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 50)
+        denoiser = model.family.denoiser(loaded, report, checkpointing=True)
+        flow_loss(denoiser, batch, torch.tensor([0.3, 0.8]), generator).backward()
+        # Nothing reads the last block's context, so some of its layers get no gradient.
+        return torch.cat([p.grad.flatten().cpu() for p in adapter.parameters.values() if p.grad is not None])
+
+
+def error(ours, right):
+    return ((ours - right).norm() / right.norm()).item()
