@@ -1,6 +1,7 @@
 # Every target sets up its own environment in .venv. None of this touches a ComfyUI install.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+JOBS ?= 2
 BIN := .venv/bin
 READY := .venv/.ready
 export PYTHONSAFEPATH := 1
@@ -14,7 +15,7 @@ demo-video: $(READY)
 	$(BIN)/framekiln demo --video --out out/demo-video
 
 test: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --durations=15
 
 # mypy needs the package's folder to bear the package's name, so it is shown a link.
 lint: $(READY)
@@ -22,9 +23,8 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/python scripts/check_imports.py
 	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/framekiln" && cd "$$links" && \
-		MYPYPATH=framekiln/benchmarks:framekiln/scripts:framekiln/scripts/tiny "$(CURDIR)/$(BIN)/mypy" \
-		--config-file framekiln/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
-		framekiln/__init__.py framekiln/core framekiln/kernels framekiln/nodes framekiln/benchmarks framekiln/scripts
+		"$(CURDIR)/$(BIN)/mypy" --config-file framekiln/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
+		$(addprefix framekiln/,__init__.py core kernels nodes benchmarks scripts)
 
 bench: $(READY)
 	for script in $$(grep -l '^if __name__' benchmarks/*.py); do PYTHONPATH=benchmarks $(BIN)/python $$script || exit; done

@@ -46,7 +46,8 @@ def encode_seconds() -> tuple[dict[str, float], float]:
         "ours": lambda: still.encode(vae, pixels),
         "stock": lambda: vae.encode(pixels.unsqueeze(2)).latent_dist.mode()[:, :, 0],
     }
-    assert (error := relative_error(cases["ours"](), cases["stock"]())) < TOLERANCE, error
+    error = relative_error(cases["ours"](), cases["stock"]())
+    assert error < TOLERANCE, error
     return interleaved(cases, rounds=3, warmup=0), error
 
 

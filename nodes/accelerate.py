@@ -77,7 +77,7 @@ class SaveQuantized(io.ComfyNode):
             node_id="FramekilnSaveQuantized",
             display_name="Save Quantized (Framekiln)",
             category=CATEGORY,
-            description="Writes the diffusion model at 8 bits, with its LoRAs merged, for the stock Load Diffusion Model.",
+            description="Writes the diffusion model at 8 bits, with its LoRAs merged, for the stock loader.",
             is_output_node=True,
             inputs=[
                 model_input(),

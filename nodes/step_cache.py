@@ -53,7 +53,9 @@ class MagCache(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, budget: int = 0, **inputs: Any) -> io.NodeOutput:
-        unset = {name: None for name in ("threshold", "max_skip", "retention") if inputs.get(name, -1) < 0}
+        unset: dict[str, Any] = {
+            name: None for name in ("threshold", "max_skip", "retention") if inputs.get(name, -1) < 0
+        }
         settings = StepCacheSettings(budget=budget or None, **inputs | unset)
         if is_dataclass(model) and not isinstance(model, type):
             return io.NodeOutput(replace(model, step_cache=settings))

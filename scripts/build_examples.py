@@ -20,7 +20,10 @@ _TRAIN = (
     "Dataset names a folder under ComfyUI's `datasets` or `input` folder, with a `.txt` caption beside each file.\n\n"
     "The LoRA is written to `output/loras/<run_name>/`. Cancel saves, and queueing again continues."
 )
-_SAMPLE = "A size, step count or CFG of 0 is the model's own.\n\nMagCache computes its first run in full to calibrate, and skips steps from then on."
+_SAMPLE = (
+    "A size, step count or CFG of 0 is the model's own.\n\n"
+    "MagCache computes its first run in full to calibrate, and skips steps from then on."
+)
 NOTES = {
     "train": _TRAIN,
     "quantize": "The file is written to `output/diffusion_models`, where the stock Load Diffusion Model lists it.",
@@ -31,7 +34,8 @@ NOTES = {
 # Columns by distance from the loaders, each node below the last.
 _ARRANGE = """text => {
     const graph = app.graph, depths = new Map(), bottoms = [];
-    const parents = node => node.inputs.filter(input => input.link != null).map(input => graph.getNodeById(graph.links.get(input.link).origin_id));
+    const parents = node => node.inputs.filter(input => input.link != null)
+        .map(input => graph.getNodeById(graph.links.get(input.link).origin_id));
     const depth = node => depths.get(node) ?? depths.set(node, Math.max(-1, ...parents(node).map(depth)) + 1).get(node);
     const note = graph.add(LiteGraph.createNode("MarkdownNote"));
     note.widgets[0].value = text;

@@ -57,7 +57,7 @@ def objection(backend: str, hardware: Hardware, dtype: torch.dtype, training: bo
 
 
 def choose(asked: str, hardware: Hardware, dtype: torch.dtype, training: bool, report: Report) -> Kernel | None:
-    """None is PyTorch's own choice. `auto` trains with that, as cuDNN plans anew for every bucket and caption length."""
+    """None is PyTorch's own choice. `auto` trains with that, as cuDNN plans anew for every shape."""
     backend = (
         ("sdpa" if training or objection("cudnn", hardware, dtype, training) else "cudnn") if asked == "auto" else asked
     )

@@ -1,5 +1,6 @@
 """The upper speed tiers: compiling block by block, and fusing the query, key and value projections."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -53,9 +54,8 @@ def compiled(net: nn.Module, autotune: bool, report: Report) -> Iterator[None]:
 
 @contextmanager
 def _settings() -> Iterator[None]:
-    """Sizes that are equal by chance must not be taken for one size, or the first prompt of another length recompiles."""
-    from torch.fx.experimental import _config as shapes
-
+    """Sizes that are equal by chance must not be taken for one size, or another prompt would recompile."""
+    shapes: Any = importlib.import_module("torch.fx.experimental._config")
     with torch._dynamo.config.patch(recompile_limit=_GRAPHS), shapes.patch(use_duck_shape=False):
         yield
 

@@ -110,7 +110,7 @@ class Converter:
         return products.int8_route(self.hardware) if self.scheme == "int8" else None
 
     def verify(self, net: nn.Module) -> None:
-        """Every chosen layer is converted, none has a hook that casts, and one of each shape gives the right product."""
+        """Every chosen layer is converted, none has a hook, and one of each shape gives the right product."""
         probed = set()
         for path, layer in net.named_modules():
             if self.layers.scheme_of(path, layer, self.scheme) and not narrow.is_narrow(layer):

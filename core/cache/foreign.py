@@ -20,7 +20,7 @@ def import_entries(
         return set(), [f"No other trainer's cache is known for {model.family.title}."]
     reader = model.family.foreign_cache(roots, {name: folder.tokenizer for name, folder in model.tokenizers.items()})
     stems = Counter(path.with_suffix("") for path in {item.path for item in cache.dataset.items})
-    filled, notes = set(), {}
+    filled, notes = set[str](), dict[str, None]()
     for done, job in enumerate(jobs):
         progress("Importing", done, len(jobs))
         if job.item is None:

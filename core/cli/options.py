@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields, replace
-from itertools import zip_longest
+from itertools import chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -96,7 +96,7 @@ def add_loras(parser: ArgumentParser, purpose: str) -> None:
 def with_loras(args: Namespace, model: "Model") -> "Model":
     if len(args.lora_strength) > len(args.lora):
         raise KilnError("There are more --lora-strength values than --lora files: give at most one for each.")
-    for file, strength in zip_longest(args.lora, args.lora_strength, fillvalue=1.0):
+    for file, strength in zip(args.lora, chain(args.lora_strength, repeat(1.0)), strict=False):
         model = model.with_lora(file, strength)
     return model
 

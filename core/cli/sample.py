@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..accel.settings import METHODS, PRESETS, StepCacheSettings
 from ..sample.request import SOLVER_NAMES, Request
@@ -46,7 +46,8 @@ def add_request(parser: ArgumentParser) -> None:
 
 
 def prepare(args: Namespace) -> tuple["Model", Request]:
-    request = Request(**options.given(args, Request) | {"vae": options.vae_from(args)})
+    vae: dict[str, Any] = {"vae": options.vae_from(args)}  # In place of --vae, which names a file.
+    request = Request(**options.given(args, Request) | vae)
     model = options.with_loras(args, options.runnable_model(args))
     from ..data.pixels import open_picture
 

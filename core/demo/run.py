@@ -79,7 +79,8 @@ def run_demo(lesson: Lesson, out: Path, device: torch.device, progress: Progress
         plain, cached_row = rows[stage], rows[f"{stage}_magcache"]
         title = f"{stage.capitalize()} training"
         panels.append((f"{title}: {lesson.concept} in {plain.concept:.0%} of {SEEDS} seeds", _strip(plain.pixels)))
-        label = f"{title}, with MagCache: {cached_row.computed_steps} of {_STEPS} steps, {closeness[stage]:.0f} dB to the row above"
+        label = f"{title}, with MagCache: {cached_row.computed_steps} of {_STEPS} steps"
+        label += f", {closeness[stage]:.0f} dB to the row above"
         panels.append((label, _strip(cached_row.pixels)))
     width = sum(picture.width + 8 for picture in panels[0][1]) - 8
     save_png(out / "demo.png", labelled_rows([*panels, ("", [loss_plot(events, (width, 240))])]))

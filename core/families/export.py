@@ -75,6 +75,7 @@ def _plan(model: Model, format: str) -> dict[str, _Weight]:
         path, stored = key.rpartition(".")[0], blueprint.checkpoint.dtype(blueprint.naming(key).key)
         note = {}
         if layers and len(rest) == 1 and layers.scheme_of(path, blueprint.skeleton.get_submodule(path), "int8"):
+            # The host heeds the flag for fp8 only.
             note = {"format": format, "full_precision_matrix_mult": layers.is_gentle(path)}
         dense = stored if stored.itemsize > 1 else torch.bfloat16
         ordered = sorted(parts, key=lambda part: part[0].part)

@@ -72,7 +72,8 @@ def compare(model: Model, request: Request, device: torch.device, profiles: Path
             fewer[count] = fewer.get(count) or run(None, count)
             scores = (psnr(other.pixels, full.pixels) for other in (result, fewer[count]))
             trials.append(trial := Trial(method, preset, count, full.seconds / result.seconds, *scores))
-            label = f"{method}, {preset}: {trial.psnr:.1f} dB (left). Just {count} steps: {trial.fewer_steps_psnr:.1f} dB (right)"
+            label = f"{method}, {preset}: {trial.psnr:.1f} dB (left). "
+            label += f"Just {count} steps: {trial.fewer_steps_psnr:.1f} dB (right)"
             rows.append((label, [_thumbnail(result.pixels), _thumbnail(fewer[count].pixels)]))
     return Comparison(full.steps, trials, labelled_rows(rows, max(192, min(512, full.pixels.shape[2]))))
 

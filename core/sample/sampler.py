@@ -88,7 +88,7 @@ def sample(
             clips.append(vae.decode(model, loaded, row, request.vae, partial(progress, "Decoding", done, len(latent))))
     pixels = torch.stack(clips)
     _require_finite(pixels, "The VAE", "set the VAE's precision to fp32")
-    return Result(pixels, model.to_raw(latent), request.steps, cache.computed_steps, seconds, report)
+    return Result(pixels, model.to_raw(latent), len(sigmas) - 1, cache.computed_steps, seconds, report)
 
 
 def profile_file(model: Model, folder: Path) -> ProfileFile:
@@ -111,7 +111,7 @@ def denoise(
         def velocity(x: Tensor, step: int) -> Tensor:
             progress("Sampling", step, len(cache.sigmas) - 1)
             wanted, *unwanted = cache.velocities(step, "prompts", x, partial(compute, x, step))
-            guided = unwanted[0] + (wanted - unwanted[0]) * request.cfg if unwanted else wanted
+            guided = unwanted[0] + (wanted - unwanted[0]) * (request.cfg or 0) if unwanted else wanted
             cache.observe(step, x, guided)
             return guided
 

@@ -93,7 +93,7 @@ class _Call:
     def __init__(self, run: StepCacheRun) -> None:
         self.run = run
         self._step: int | None = None
-        """Of the batch of conditionings under way, or None if it bypasses the cache. The host's threads only read it."""
+        """Of the conditionings under way, or None if they bypass the cache. The host's threads only read it."""
         self._visited: set[Hashable] = set()
 
     def _step_at(self, sigma: Tensor) -> int | None:

@@ -84,7 +84,7 @@ def test_auto_spares_the_text_encoder_and_a_small_vae():
 
 
 def test_an_explicit_choice_is_never_swapped():
-    with pytest.raises(KilnError, match="cannot be fp8_compute on NVIDIA GeForce RTX 3060.*RTX 40"):
+    with pytest.raises(KilnError, match=r"cannot be fp8_compute on NVIDIA GeForce RTX 3060.*RTX 40"):
         blueprint = open_model("tiny-anima").blueprint("dit")
         quantize.choose("fp8_compute", "denoiser", blueprint, gpu("NVIDIA GeForce RTX 3060", (8, 6)), torch.bfloat16)
     with pytest.raises(KilnError, match="VAE's quantization"):

@@ -149,7 +149,7 @@ def test_a_full_disk_loses_nothing(tmp_path, build, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
         real(path, data)
 
-    with monkeypatch.context() as patch, pytest.raises(KilnError, match="No space left on device.*free some space"):
+    with monkeypatch.context() as patch, pytest.raises(KilnError, match=r"No space left on device.*free some space"):
         patch.setattr(Path, "write_bytes", write)
         build()
     assert not list(tmp_path.glob("cache/*/.*"))

@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import folder_paths
+import nodes
 import torch
 
 
@@ -71,7 +72,25 @@ class ProbePatches:
         return {"ui": {"patches": [len(model.patches)]}}
 
 
-NODE_CLASS_MAPPINGS = {
+class ProbeWidenedLoader:
+    """The stock loader, with int8 weights widened by the host's own code, so that it doesn't round their inputs."""
+
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "load"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"unet_name": ("STRING", {})}}
+
+    def load(self, unet_name):
+        (model,) = nodes.UNETLoader().load_unet(unet_name, "default")
+        for layer in model.model.modules():
+            if getattr(layer, "quant_format", None) == "int8_tensorwise":
+                layer.weight, layer.layout_type = torch.nn.Parameter(layer.weight.dequantize(), False), None
+        return (model,)
+
+
+NODE_CLASS_MAPPINGS = {"ProbeWidenedLoader": ProbeWidenedLoader, 
     "ProbePatches": ProbePatches,
     "ProbeWithVision": ProbeWithVision,
     "ProbeLoad": ProbeLoad,

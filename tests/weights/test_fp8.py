@@ -99,5 +99,5 @@ def test_a_lost_scale_is_noticed(tmp_path, form):
         for key, value in stored.items()
         if not (key.startswith("double_blocks.1.img_attn_proj.") and "scale" in key)
     }
-    with pytest.raises(KilnError, match="double_blocks.1.img_attn_proj.weight lacks its scale"):
+    with pytest.raises(KilnError, match=r"double_blocks.1.img_attn_proj.weight lacks its scale"):
         open_model(saved(lost, tmp_path / "dit.safetensors", metadata)).check(["dit"])

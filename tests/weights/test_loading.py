@@ -151,7 +151,7 @@ def test_the_wrong_part_is_named_with_the_right_one(tmp_path, tensors):
 
 def test_missing_parts_and_tokenizers_say_how_to_supply_them(tmp_path, tensors):
     dit = saved(tensors, tmp_path / "dit.safetensors")
-    with pytest.raises(KilnError, match="needs the Qwen3 text encoder.*--text-encoder"):
+    with pytest.raises(KilnError, match=r"needs the Qwen3 text encoder.*--text-encoder"):
         picture(open_model(dit))
     qwen = saved(in_file_naming(open_model("tiny-anima"), "text_encoder", Source), tmp_path / "qwen.safetensors")
     assert "--tokenizers" in refusal(dit, text_encoder=qwen)

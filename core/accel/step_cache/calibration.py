@@ -92,7 +92,7 @@ class Recorder:
         self._norms[branch] = step, norms
 
     def _smooth_velocities(self) -> Tensor:
-        """Rebuilt from the changes in the clean estimate: the same under Euler, and free of any noise a sampler adds."""
+        """Rebuilt from the changes in the clean estimate: the same under Euler, but without a sampler's noise."""
         x, velocities = (
             torch.stack(column) for column in zip(*map(self._samples.get, sorted(self._samples)), strict=True)
         )

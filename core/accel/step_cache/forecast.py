@@ -15,7 +15,9 @@ from torch import Tensor
 from .calibration import polynomial_weights
 
 DAMPING = 0.6
+"""A forecast never adds the last computed change more than 1 / DAMPING times."""
 AMENDS = 0.5
+"""The share of the correction that is made. All of it overshoots on short schedules, as the model corrects some."""
 
 
 def reach(before: np.ndarray, last: float, sigmas: np.ndarray) -> np.ndarray:
@@ -50,7 +52,7 @@ class Forecaster:
         return self._mix(self._foresight([step])[0])
 
     def hold(self, step: int, x: Tensor) -> list[Tensor]:
-        """Aim at the last clean estimate. After fresh noise the velocity has jumped, and there is no trend to follow."""
+        """Aim at the last clean estimate. After fresh noise the velocity has jumped, and has no trend to follow."""
         last = self._history[-1]
         return [(x - last.x + float(self._sigmas[last.step]) * v) / float(self._sigmas[step]) for v in last.velocities]
 

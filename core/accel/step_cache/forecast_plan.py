@@ -10,7 +10,6 @@ from .forecast import reach
 _PRESETS = {"quality": 1.45, "balanced": 1.06, "fast": 0.75}
 _MAX_GAP = 24
 """Bounds the search. Schedules that need longer gaps are planned on every nth step."""
-CAUTION = 1.0
 
 
 def preset_budget(preset: str, steps: int) -> int:
@@ -31,7 +30,7 @@ def _gap_errors(velocities: np.ndarray, sigmas: np.ndarray, longest: int) -> np.
     """[step, gap before it - 1, gap after it - 1]: how far the latent drifts while the gap after is forecast."""
     steps, widths = len(velocities), -np.diff(sigmas)
     # One run can be lucky where the next is not, so no stretch is trusted to bend less than the typical one.
-    bend = CAUTION * np.median(np.linalg.norm(np.diff(velocities, 2, axis=0), axis=1)) if steps > 2 else 0.0
+    bend = np.median(np.linalg.norm(np.diff(velocities, 2, axis=0), axis=1)) if steps > 2 else 0.0
     errors = np.full((steps, longest, longest), np.inf)
     for step in range(steps):
         skipped = np.arange(step + 1, min(steps, step + longest))

@@ -55,7 +55,7 @@ class Anima(Family):
     @torch.no_grad()
     def encode_text(self, loaded: Loaded, text: str, *, weighted: bool = False) -> Tensors:
         qwen, t5 = loaded.tokenizers["tokenizer"], loaded.tokenizers["t5_tokenizer"]
-        qwen_ids, t5_ids, weights = [], [], []
+        qwen_ids, t5_ids, weights = list[int](), list[int](), list[float]()
         for words, weight in weighted_spans(text) if weighted else [(text, 1.0)]:
             qwen_ids += qwen.encode(words, add_special_tokens=False)
             t5_ids += t5.encode(words, add_special_tokens=False)

@@ -1,4 +1,4 @@
-"""ComfyUI's prompt syntax: `(words)` weighs 1.1 times its surroundings, `(words:1.5)` sets a weight, `\\(` is literal."""
+"""ComfyUI's prompt syntax: `(words)` weighs 1.1 times more, `(words:1.5)` sets a weight, `\\(` is literal."""
 
 import math
 import re

@@ -19,7 +19,7 @@ _SYSTEM = "\n".join(
 )
 _OPENING = f"<|im_start|>system\n{_SYSTEM}<|im_end|>\n<|im_start|>user\n"
 _CLOSING = "<|im_end|>\n<|im_start|>assistant\n"
-_QUOTES = ('""', "‘’", "“”")
+_QUOTES = (('"', '"'), ("‘", "’"), ("“", "”"))
 
 
 def templated(text: str) -> str:

@@ -256,7 +256,7 @@ def test_a_rollback_that_fails_raises(monkeypatch):
 
 def test_a_host_without_the_hooks_is_told_so(monkeypatch):
     monkeypatch.delattr("comfy.patcher_extension.WrappersMP.PREDICT_NOISE")
-    with pytest.raises(KilnError, match="0.29 or later"):
+    with pytest.raises(KilnError, match=r"0.29 or later"):
         patched(stock("Flux"), "forecast")
 
 
