@@ -18,9 +18,9 @@ from framekiln.core.weights.checkpoint import Checkpoint
 DTYPE = pick_dtype("auto", DEVICE)
 
 
-def _randomized(net: nn.Module) -> Any:
+def _rounded(net: nn.Module) -> Any:
     """Rounded to bf16, as published weights are."""
-    return net.to(torch.bfloat16).to(DEVICE, DTYPE).requires_grad_(False).eval()
+    return nn.Module.to(nn.Module.to(net, torch.bfloat16), DEVICE, DTYPE).requires_grad_(False).eval()
 
 
 def stock_anima(blocks: int) -> dict[str, Any]:
@@ -30,14 +30,14 @@ def stock_anima(blocks: int) -> dict[str, Any]:
     torch.manual_seed(0)
     settings = {"rope_scale": (1.0, 4.0, 4.0), "extra_pos_embed_type": None, "concat_padding_mask": False}
     dit = CosmosTransformer3DModel(17, 16, 16, 128, blocks, **settings)
-    return {"dit": _randomized(dit), "adapter": _randomized(AnimaTextConditioner())}
+    return {"dit": _rounded(dit), "adapter": _rounded(AnimaTextConditioner())}
 
 
 def stock_hunyuan(blocks: int, heads: int) -> dict[str, Any]:
     from diffusers import HunyuanVideo15Transformer3DModel
 
     torch.manual_seed(0)
-    return {"dit": _randomized(HunyuanVideo15Transformer3DModel(num_attention_heads=heads, num_layers=blocks))}
+    return {"dit": _rounded(HunyuanVideo15Transformer3DModel(num_attention_heads=heads, num_layers=blocks))}
 
 
 def as_ours(tiny: str, nets: dict[str, Any], folder: Path, dtype: torch.dtype = torch.bfloat16) -> Model:

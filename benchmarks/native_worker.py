@@ -1,5 +1,6 @@
 """Runs in the host's environment, and does what native.py asks."""
 
+import logging
 import sys
 from contextlib import redirect_stdout
 from typing import Any
@@ -9,6 +10,7 @@ import harness
 import torch
 
 comfy.cli_args.args.cpu = not torch.cuda.is_available()
+logging.disable(logging.WARNING)  # The host lists every block that a shallow stack lacks.
 held: dict[str, Any] = {}
 
 

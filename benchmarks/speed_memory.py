@@ -21,7 +21,8 @@ from framekiln.core.accel.settings import AccelSettings
 from framekiln.core.families.component import Component
 from framekiln.core.report import Report
 
-BLOCKS = 2
+BLOCKS = 3
+"""Of 28. The fewer, the more the time embedding, which is never quantized, weighs in `int8_weight_ratio`."""
 CASES: dict[str, dict[str, Any]] = {
     "off": {"tier": "off"},
     "eager": {},
@@ -76,7 +77,7 @@ def main(folder: Path, stack: ExitStack) -> None:
         error < (0.2 if "quantize" in CASES.get(name, {}) or name == "sage" else TOLERANCE)
         for name, error in errors.items()
     ), errors
-    seconds, results = interleaved(steps, warmup=0), {}
+    seconds, results = interleaved(steps, rounds=3, warmup=0), {}
     for name, step in steps.items():
         peak = native.call("peak_bytes") if native and name == "native" else peak_bytes(step)
         held = weights[name] / 2**20 if name in weights else None

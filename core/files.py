@@ -37,7 +37,10 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
 
 def unwritable(path: Path, error: OSError) -> KilnError:
-    return KilnError(f"Cannot write {path} ({error.strerror or error}): free some space or choose another folder.")
+    remedy = "free some space or choose another folder"
+    if isinstance(error, PermissionError):  # Windows also says this of a file that a loader still has open.
+        remedy = "check its permissions, and close or unload whatever has it open"
+    return KilnError(f"Cannot write {path} ({error.strerror or error}): {remedy}.")
 
 
 def write_bytes(path: Path, data: bytes, *, durable: bool = True) -> None:

@@ -76,8 +76,10 @@ def choose(asked: str, hardware: Hardware, dtype: torch.dtype, training: bool, r
 
 @torch.inference_mode(False)
 def _probe(kernel: Kernel, device: torch.device, dtype: torch.dtype, training: bool) -> str | None:
+    """Two rows share their keys and values, as a batch shares its prompt."""
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(1, n, 2, 128, generator=generator).to(device, dtype).transpose(1, 2) for n in (77, 131, 131)]
+    inputs = [torch.cat([inputs[0], -inputs[0]]), *(shared.expand(2, -1, -1, -1) for shared in inputs[1:])]
     try:
         with torch.set_grad_enabled(training):
             results = []
@@ -97,7 +99,10 @@ def _probe(kernel: Kernel, device: torch.device, dtype: torch.dtype, training: b
 def _attend(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is not None or key.shape[2] == 1:
         return sdpa(query, key, value, mask)
-    return kernel(query.to(value.dtype), key.to(value.dtype), value)
+    # Autocast leaves some inputs in fp32, and does not lower them for these kernels as it does for sdpa.
+    kind = value.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    return kernel(query.to(dtype), key.to(dtype), value.to(dtype))
 
 
 def layers_of(net: nn.Module) -> list[nn.Module]:

@@ -36,7 +36,7 @@ def _like(original: Tensor, values: Tensor) -> Tensor:
 
 
 @contextmanager
-def offloaded(net: nn.Module, count: int, device: torch.device, report: Report) -> Iterator[int]:
+def offloaded(net: nn.Module, count: int, device: torch.device, report: Report, *, pin: bool = True) -> Iterator[int]:
     """Moves all of `net`, which is on the CPU, to `device` but for `count` blocks. Yields how many those are."""
     blocks = blocks_of(net)
     chosen = [blocks[place] for place in spread(len(blocks), count)]
@@ -46,7 +46,8 @@ def offloaded(net: nn.Module, count: int, device: torch.device, report: Report) 
         for table, name in _slots(net):
             if id(table) not in waiting:
                 table[name] = _like(table[name], table[name].to(device))
-        courier.pin(report)
+        if pin:
+            courier.pin(report)
     try:
         with wrapped(chosen, lambda place, forward: partial(courier.call, place, forward)):
             yield len(chosen)

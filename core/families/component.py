@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+import psutil
 import torch
 from torch import nn
 
@@ -43,6 +44,7 @@ class Component:
             finally:
                 resident, self._resident = self._resident, None
                 if resident:
+                    keep = keep and _fits_in_ram(resident[0])
                     # Going to "meta" frees the memory even while a traceback still refers to the network.
                     with torch.inference_mode(False):
                         nn.Module.to(resident[0], "cpu" if keep else "meta")
@@ -76,3 +78,9 @@ class Component:
                 "not loaded: choose another quantization, or off."
             ) from error
         return net
+
+
+def _fits_in_ram(net: nn.Module) -> bool:
+    """With as much again to spare. Loading it anew is slow, but swapping is slower, and can end the process."""
+    returning = sum(parameter.nbytes for parameter in net.parameters() if parameter.device.type != "cpu")
+    return 2 * returning <= psutil.virtual_memory().available

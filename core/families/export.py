@@ -1,7 +1,6 @@
 """Writing the diffusion model as an 8-bit file that the host's stock loader opens."""
 
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +14,12 @@ from ..files import replacing
 from ..limits import one_of
 from ..progress import Progress, silent
 from ..weights.applying import weight_change
-from ..weights.header import DTYPES
+from ..weights.header import header_bytes
 from ..weights.naming import Source
 from ..weights.narrow import to_8_bits
 from .model import Model
 
 _FORMATS = {"fp8": ("float8_e4m3fn", torch.float8_e4m3fn), "int8": ("int8_tensorwise", torch.int8)}
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -46,15 +44,9 @@ def save_quantized(model: Model, path: Path, format: str, progress: Progress = s
         raise KilnError(f"{path} already exists: choose another name, or delete it first.")
     model.check(family.denoiser_roles)
     weights = _plan(model, name)
-    header, end = {}, 0
-    for key, weight in weights.items():
-        for entry, kind, shape in _entries(key, weight, dtype):
-            start, end = end, end + math.prod(shape) * kind.itemsize
-            header[entry] = {"dtype": _CODES[kind], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps({"__metadata__": {"format": "pt", "framekiln.format": "1"}, **header}).encode()
-    text += b" " * (-len(text) % 8)
+    entries = (entry for key, weight in weights.items() for entry in _entries(key, weight, dtype))
     with replacing(path) as partial, partial.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(header_bytes(entries, {"format": "pt", "framekiln.format": "1"}))
         for done, (key, weight) in enumerate(weights.items()):
             progress("Quantizing", done, len(weights))
             for tensor in _tensors(model, key, weight, dtype):

@@ -65,8 +65,9 @@ class Estimate:
         return max(self.denoiser, self.text_encoder, self.vae)
 
     def __str__(self) -> str:
-        parts = ", ".join(f"{name.replace('_', ' ')} {size / GB:.1f}" for name, size in vars(self).items() if size)
-        return f"{self.peak / GB:.1f} GB at its peak ({parts})"
+        unit, name = (GB, "GB") if self.peak >= GB else (2**20, "MB")
+        parts = ", ".join(f"{part.replace('_', ' ')} {size / unit:.1f}" for part, size in vars(self).items() if size)
+        return f"{self.peak / unit:.1f} {name} at its peak ({parts})"
 
 
 def estimate(model: Model, job: Job, device: torch.device) -> Estimate:
@@ -85,12 +86,15 @@ def estimate(model: Model, job: Job, device: torch.device) -> Estimate:
         activations = depth * streams((1, 0)) + streams(_BACKWARD)
     else:
         activations = depth * streams(_SAVED_PER_BLOCK) + streams(_BACKWARD) - streams(_SAVED_PER_BLOCK)
+    decoding = 0 if job.vae_tile is None else weight_bytes(model, "vae", stage) + _decoding_values(model, job) * size
+    if job.trained_values:  # A preview is decoded between two steps, with the diffusion model still in place.
+        activations, decoding = max(activations, decoding), 0
     return Estimate(
         sum(weight_bytes(model, role, stage) for role in family.denoiser_roles),
         activations,
         job.trained_values * _TRAINED_BYTES,
         0 if job.trained_values else _text_bytes(model, stage),
-        0 if job.vae_tile is None else weight_bytes(model, "vae", stage) + _decoding_values(model, job) * size,
+        decoding,
     )
 
 

@@ -76,7 +76,8 @@ class Stage:
         if role == "dit":
             self._speed_up(stack, net, plain=not (waiting or updates or self.training))
         if waiting:  # After compiling, so that the copies stay outside the graphs.
-            stack.enter_context(offloaded(net, waiting, device, self.report))
+            # Pinning rounds each tensor up to a power of two, which a text encoder's few calls don't repay.
+            stack.enter_context(offloaded(net, waiting, device, self.report, pin=role not in self.family.text_roles))
             self.report.engaged[f"{role} offload"] = f"{waiting} of {len(blocks_of(net))} blocks wait in RAM (exact)"
         stack.enter_context(applied(net, updates, self.dtype, device))
         return net

@@ -64,6 +64,8 @@ def _attach(family: Family, dit: nn.Module, paths: list[str], settings: TrainSet
         layer: Any = dit.get_submodule(path)
         layer.cast_input_dtype_enabled = False
         layer.training = False  # It has no dropout, and would still draw from the process's generator for it.
+        if settings.adapter != "lora":
+            layer.register_forward_pre_hook(_lowered)
         # In fp32 whatever the base is, and from the run's own seed. Autocast lowers them for the products.
         for name, (holder, attribute) in _slots(layer, settings.adapter).items():
             key = (first_of[path] if name.startswith("lokr_w2") else path, name)
@@ -72,6 +74,12 @@ def _attach(family: Family, dit: nn.Module, paths: list[str], settings: TrainSet
             holder.register_parameter(attribute, made[key])
             layers[path][name] = made[key]
     return Adapter(family, layers, settings)
+
+
+def _lowered(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """LoKr and LoHa answer in their input's type. After a norm under CUDA's autocast that is fp32, and it spreads."""
+    kind = inputs[0].device.type
+    return (inputs[0].to(torch.get_autocast_dtype(kind)), *inputs[1:]) if torch.is_autocast_enabled(kind) else inputs
 
 
 def _config(settings: TrainSettings, targets: str) -> Any:

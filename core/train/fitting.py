@@ -28,6 +28,7 @@ def fitted_to_memory(
         start_image=settings.task == "image-to-video",
         trained_values=sides * settings.rank * (2 if settings.adapter == "loha" else 1),
         checkpointing=settings.gradient_checkpointing,
+        vae_tile=model.defaults.vae_tile if settings.preview_prompts else None,
     )
     model, job = memory.fitted(model, job, device, report)
     return model, replace(settings, gradient_checkpointing=job.checkpointing)

@@ -40,7 +40,13 @@ class Keeper:
         """The state goes last, so that it never claims a step of which anything is missing."""
         run, step = self._run, self._trainer.step
         files = [run.checkpoint(step), run.lora] if checkpoint else [run.lora]
-        self._write_lora(files)
+        try:
+            self._write_lora(files)
+        except KilnError as error:
+            # Windows cannot replace a LoRA that a loader has open. The steps are kept, and the next start exports them.
+            if isinstance(error.__cause__, PermissionError):
+                run.write_state(step, self._trainer.state(), with_lora=False)
+            raise
         event = self.log({"event": "saved", "step": step, "file": run.relative(files[0]), "checkpoint": checkpoint})
         run.write_state(step, self._trainer.state())
         self.saved = step

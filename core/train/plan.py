@@ -39,6 +39,8 @@ def plan_run(model: Model, settings: TrainSettings, ranks: int = 1) -> Plan:
     family.require_training()
     model.check(family.denoiser_roles)
     optimizer_class(settings.optimizer)
+    if model.accel.quantize == "int4" and settings.adapter != "lora":
+        raise KilnError(f"PEFT cannot train a {settings.adapter} on int4 weights: choose int8, or the adapter lora.")
     layers = chosen_layers(family, model.blueprint("dit").skeleton, settings)
     if settings.preview_prompts and not family.video and (settings.preview_frames or 1) > 1:
         raise KilnError(f"{family.title} makes pictures, but preview_frames is {settings.preview_frames}: set it to 1.")

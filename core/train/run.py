@@ -157,8 +157,8 @@ class Run:
             raise self._damaged_state()
         return tensors
 
-    def write_state(self, step: int, tensors: dict[str, Tensor]) -> None:
-        lora = Checkpoint.open(self.lora).digest if step else ""
+    def write_state(self, step: int, tensors: dict[str, Tensor], *, with_lora: bool = True) -> None:
+        lora = Checkpoint.open(self.lora).digest if step and with_lora else ""
         metadata = {"format": str(FORMAT), "step": str(step), "crc32": _checksum(tensors), "lora": lora}
         write_bytes(self._state, safetensors.torch.save(tensors or {"empty": torch.zeros(1)}, metadata))
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,3 +102,14 @@ def _not_safetensors(path: Path, start: bytes) -> KilnError:
 
 def _unreadable(path: Path, error: OSError) -> KilnError:
     return KilnError(f"Cannot read {path} ({error.strerror or error}): check the path and its permissions.")
+
+
+def header_bytes(tensors: Iterable[tuple[str, torch.dtype, Sequence[int]]], metadata: Mapping[str, str]) -> bytes:
+    """The start of a file in which tensors of these names, types and shapes follow, in this order."""
+    codes, table, end = {dtype: code for code, dtype in DTYPES.items()}, {}, 0
+    for key, dtype, shape in tensors:
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        table[key] = {"dtype": codes[dtype], "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps({"__metadata__": dict(metadata), **table}).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

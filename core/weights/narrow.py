@@ -16,6 +16,7 @@ from torch.nn import functional
 SCALE_FLOOR = 1e-12
 """A row of zeros would otherwise divide by zero."""
 INT4_GROUP = 64
+_ROWS_AT_ONCE = 2048
 _LIMITS = {torch.int8: 127, torch.float8_e4m3fn: 448}
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
@@ -93,10 +94,21 @@ class NarrowLinear(nn.Linear):
         x = x.to(self.compute_dtype)
         if torch.is_grad_enabled():
             return _WidenedProduct.apply(x, self.weight, self.weight_scale, self.bias, self.dense_shape)
-        rows = self.product(x.flatten(0, -2), self.weight, self.weight_scale) if self.product and x.ndim > 1 else None
+        rows = self._narrow_product(x.flatten(0, -2), self.product) if self.product and x.ndim > 1 else None
         if rows is None:
             return functional.linear(x, dense_weight(self), self.bias)
         return (rows if self.bias is None else rows.add_(self.bias)).unflatten(0, x.shape[:-1])
+
+    def _narrow_product(self, x: Tensor, product: Product) -> Tensor | None:
+        """Eagerly a product has several 32-bit temporaries, so a long input goes in pieces. Scales are per row."""
+        if torch.compiler.is_compiling() or len(x) <= _ROWS_AT_ONCE:
+            return product(x, self.weight, self.weight_scale)
+        pieces, output = -(-len(x) // _ROWS_AT_ONCE), x.new_empty(len(x), self.out_features)
+        for piece, target in zip(x.tensor_split(pieces), output.tensor_split(pieces), strict=True):
+            if (rows := product(piece, self.weight, self.weight_scale)) is None:
+                return None
+            target.copy_(rows)
+        return output
 
 
 class _WidenedProduct(torch.autograd.Function):

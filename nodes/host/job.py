@@ -46,3 +46,5 @@ def device_job(*packages: str) -> Iterator[tuple[torch.device, Bar]]:
             yield device, bar
         finally:
             comfy.model_management.soft_empty_cache()
+            if device.type == "cuda" and hasattr(torch.accelerator, "empty_host_cache"):
+                torch.accelerator.empty_host_cache()  # Pinned RAM that offload no longer holds.

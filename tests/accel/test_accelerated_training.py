@@ -43,3 +43,10 @@ def test_a_lora_learns_on_a_quantized_base(trained, scheme):
     _, report, losses = trained("run", settings, quantize=scheme)
     idle = trained("idle", replace(settings, learning_rate=1e-9), quantize=scheme)[2]
     assert "weights only" in report.engaged["dit quantization"] and sum(losses[-10:]) < sum(idle[-10:])
+
+
+@pytest.mark.parametrize("adapter", ["lokr", "loha"])
+def test_lokr_and_loha_train_on_8_bits_and_are_refused_on_4(trained, adapter):
+    assert len(trained("eight", replace(SETTINGS, adapter=adapter), quantize="int8")[2]) == 3
+    with pytest.raises(KilnError, match="on int4 weights"):
+        trained("four", replace(SETTINGS, adapter=adapter), quantize="int4")

@@ -54,6 +54,7 @@ def full_size(name, **settings):
         ("tiny-anima", Job(1, 256, 256, batch=2, trained_values=1, checkpointing=False), "off"),
         ("tiny-hunyuan15", Job(9, 128, 128), "off"),
         ("tiny-hunyuan15", Job(9, 256, 256, batch=8), "off"),
+        ("tiny-hunyuan15", Job(9, 256, 256, batch=16), "int8"),
         ("tiny-hunyuan15", Job(5, 256, 256, batch=6, trained_values=1), "off"),
         ("tiny-hunyuan15", Job(5, 256, 256, batch=3, trained_values=1, checkpointing=False), "int8"),
     ],

@@ -29,7 +29,7 @@ def run(model, **settings):
     return sample(replace(model, accel=AccelSettings(**settings)), Request("a red circle", steps=2, batch=2), CPU)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 7, 64])
+@pytest.mark.parametrize("rows", [0, 1, 7, 64, 4099])
 @pytest.mark.parametrize("scheme", ERRORS)
 @torch.no_grad()
 def test_a_layer_is_close_for_any_number_of_rows_and_zero_rows_stay_zero(scheme, rows):

@@ -4,8 +4,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import folder_paths
-import nodes
 import torch
+
+import nodes
 
 
 def _path(name):
@@ -90,7 +91,8 @@ class ProbeWidenedLoader:
         return (model,)
 
 
-NODE_CLASS_MAPPINGS = {"ProbeWidenedLoader": ProbeWidenedLoader, 
+NODE_CLASS_MAPPINGS = {
+    "ProbeWidenedLoader": ProbeWidenedLoader,
     "ProbePatches": ProbePatches,
     "ProbeWithVision": ProbeWithVision,
     "ProbeLoad": ProbeLoad,

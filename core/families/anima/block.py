@@ -48,11 +48,18 @@ def forward(
 
 def _modulated(norm: Any, tokens: Tensor, time: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
     shift, scale, gate = (norm.linear_2(norm.linear_1(time)) + shared).unsqueeze(1).chunk(3, dim=-1)
-    return torch.addcmul(shift, norm.norm(tokens), 1 + scale), gate
+    with _own_precision(tokens):
+        return torch.addcmul(shift, norm.norm(tokens), 1 + scale), gate
 
 
 def _normed(norm: Any, x: Tensor) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    with _own_precision(x):
+        return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+def _own_precision(x: Tensor) -> torch.autocast:
+    """CUDA's autocast would make a norm's output fp32, and double what training keeps of it."""
+    return torch.autocast(x.device.type, enabled=False)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

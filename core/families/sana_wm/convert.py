@@ -1,6 +1,5 @@
 """The streaming model is published as a 32 GB training checkpoint. This takes its generator out, once."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from ...errors import KilnError
 from ...files import replacing
 from ...progress import Progress, silent
 from ...weights.checkpoint import Checkpoint
-from ...weights.header import DTYPES, Stored
+from ...weights.header import DTYPES, Stored, header_bytes
 from .parts import DIT, PARTS
 
 MODE_KEY = "framekiln.mode"
@@ -41,7 +40,7 @@ def convert(source: Path, target: Path, progress: Progress = silent, *, dtype: t
     _ = blueprint.skeleton
 
     with replacing(target) as partial, partial.open("wb") as file:
-        file.write(_header(stored))
+        file.write(header_bytes(((key, at.dtype, at.shape) for key, at in stored.items()), _METADATA))
         for done, (key, entry) in enumerate(stored.items()):
             progress(f"Converting {source.name}", done, len(stored))
             file.write(tensors[key].detach().to(entry.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -69,14 +68,3 @@ def _generator(source: Path) -> dict[str, Tensor]:
         if not isinstance(key, str) or not dense or value.dtype not in DTYPES.values():
             raise KilnError(f"{source} holds {key!r} as something other than a plain tensor: download it again.")
     return {key.removeprefix("model."): value for key, value in weights.items()}
-
-
-def _header(stored: Mapping[str, Stored]) -> bytes:
-    names = {dtype: name for name, dtype in DTYPES.items()}
-    table = {
-        key: {"dtype": names[at.dtype], "shape": at.shape, "data_offsets": [at.offset, at.offset + at.nbytes]}
-        for key, at in stored.items()
-    }
-    text = json.dumps({"__metadata__": _METADATA, **table}).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,34 @@
+from pathlib import Path
+
+import pytest
+from kit import CPU, cached, pictures
+
+from framekiln.core.errors import KilnError
+from framekiln.core.families.opening import open_model
+from framekiln.core.report import Report
+from framekiln.core.train.loop import train
+from framekiln.core.train.run import Run
+from framekiln.core.train.settings import TrainSettings
+
+
+def test_a_lora_that_a_loader_holds_open_costs_no_steps(tmp_path, monkeypatch):
+    """Windows refuses to replace a file that is mapped, as the stock loader's is."""
+    model, real = open_model("tiny-anima"), Path.replace
+    cache = cached(model, pictures(tmp_path / "data", 2), tmp_path / "cache")
+    held, unbroken = Run(tmp_path / "held/run"), Run(tmp_path / "unbroken/run")
+
+    def run(folder, steps):
+        return list(train(model, cache, TrainSettings(steps=steps, rank=2), folder, CPU, Report()))
+
+    def refuse(source, target):
+        if target == held.lora:
+            raise PermissionError(13, "Access is denied")
+        return real(source, target)
+
+    run(held, 2)
+    with monkeypatch.context() as patch, pytest.raises(KilnError, match="whatever has it open"):
+        patch.setattr(Path, "replace", refuse)
+        run(held, 4)
+    assert not [event for event in run(held, 4) if event["event"] == "step"]
+    run(unbroken, 4)
+    assert held.lora.read_bytes() == unbroken.lora.read_bytes()
