@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from browser import browser
-from comfy_server import Server, list_example_files
+from comfy_server import Server, list_example_files, with_defaults
 from PIL import Image
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "example_workflows"
@@ -56,8 +56,9 @@ def note(name: str) -> str:
     return (_TINY if name.endswith("_tiny") else _REAL) + "\n\n" + NOTES.get(name.split("_")[0], _SAMPLE)
 
 
-def build(page: Any, twin: Path, scratch: Path) -> None:
-    assert not page.open(json.loads(twin.read_bytes()))
+def build(page: Any, twin: Path, schemas: dict[str, Any], scratch: Path) -> None:
+    """An input that is left out would keep the value that its node's number had in the last workflow."""
+    assert not page.open(with_defaults(json.loads(twin.read_bytes()), schemas))
     page.page.evaluate(_ARRANGE, note(twin.stem))
     page.screenshot(scratch / "page.png")
     workflow = page.page.evaluate("() => app.graph.serialize()")
@@ -69,5 +70,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         list_example_files(Path(folder))
         with Server(Path(folder)) as server, browser(server, (1500, 860)) as ui:
+            schemas = server.call("/object_info")
             for file in sorted(EXAMPLES.glob("api/*.json")):
-                build(ui, file, Path(folder))
+                build(ui, file, schemas, Path(folder))

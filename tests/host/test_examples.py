@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from browser import browser
-from comfy_server import PACK, example, list_example_files
+from comfy_server import PACK, example, list_example_files, with_defaults
 from oracles import REPO
 
 pytestmark = pytest.mark.host
@@ -43,11 +43,12 @@ def test_the_host_lists_every_example_with_a_thumbnail(server):
 
 def test_every_example_opens_in_the_page_and_queues_as_its_api_twin(server):
     list_example_files(server.base)
+    every_schema = server.call("/object_info")
     with browser(server) as ui:
         for name in EXAMPLES:
             workflow = json.loads((REPO / "example_workflows" / f"{name}.json").read_bytes())
             assert ui.open(workflow) == [] and any(entry["type"] == "MarkdownNote" for entry in workflow["nodes"])
-            queued, twin = ui.prompt(), example(name)
+            queued, twin = ui.prompt(), with_defaults(example(name), every_schema)
             assert queued.keys() == twin.keys(), name
             for key, entry in twin.items():
                 assert {setting: queued[key]["inputs"].get(setting) for setting in entry["inputs"]} == entry[

@@ -176,3 +176,13 @@ def list_example_files(base):
         file.touch()
     (base / "input").mkdir(exist_ok=True)
     shutil.copyfile(COMFYUI / "input" / "example.png", base / "input" / "example.png")
+
+
+def with_defaults(graph, schemas):
+    """Every optional widget that the graph leaves out, at its default."""
+    for entry in graph.values():
+        for name, (kind, details) in schemas[entry["class_type"]]["input"].get("optional", {}).items():
+            options = details.get("options", ()) if kind == "COMBO" else kind if isinstance(kind, list) else ()
+            if "default" in details or options:
+                entry["inputs"].setdefault(name, details["default"] if "default" in details else options[0])
+    return graph
