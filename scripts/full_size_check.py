@@ -1,13 +1,14 @@
 """Anima at its real size with random weights: load, cache, train two steps, and compare with the stock LoRA loader.
 
-Needs the reference layouts, a ComfyUI, about 6 GB of disk and 14 GB of RAM. Run it with `tests/support` on PYTHONPATH.
+Needs the reference layouts, a ComfyUI, about 6 GB of disk and 20 GB of RAM. Run it with `tests/support` on PYTHONPATH.
 """
 
-import gc
 import json
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -77,16 +78,22 @@ def stock(base: Path, figures: dict[str, Any]) -> torch.Tensor:
     return torch.load(base / "output/latent.pt", weights_only=True)["samples"]
 
 
-def main(base: Path) -> None:
+def first_half(base: Path) -> tuple[list[Any], dict[str, Any]]:
     dit = random_layout("anima_dit", base / "models/diffusion_models/anima.safetensors", prefix="net.")
     files = {
         "text_encoder": random_layout("qwen3_06b", base / "models/text_encoders/qwen.safetensors"),
         "vae": random_layout("qwen_image_vae", base / "models/vae/vae.safetensors"),
     }
     figures: dict[str, Any] = {}
-    latent = ours(open_model(dit, files, tokenizers=[COMFYUI]), base, figures)
-    gc.collect()
-    figures["difference"] = (stock(base, figures) - latent).abs().max().item()
+    return ours(open_model(dit, files, tokenizers=[COMFYUI]), base, figures).tolist(), figures
+
+
+def main(base: Path) -> None:
+    # In a process of its own, so that all of its memory is back before the host needs it.
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        latent, figures = pool.submit(first_half, base).result()
+    print(json.dumps(figures), file=sys.stderr, flush=True)
+    figures["difference"] = (stock(base, figures) - torch.tensor(latent)).abs().max().item()
     print(json.dumps(figures))
     sys.exit(figures["modules_matched"] != 280 or figures["keys_not_loaded"] or not figures["difference"] < 1e-3)
 

@@ -6,7 +6,7 @@ import torch
 from accelerated import accelerated, error, lora_gradients, sampled
 from kit import CPU, saved
 
-from framekiln.core.accel import attention, offload, parallel
+from framekiln.core.accel import attention, offload, onednn, parallel
 from framekiln.core.accel import compile as tiers
 from framekiln.core.accel.hardware import Hardware
 from framekiln.core.accel.settings import AccelSettings, StepCacheSettings
@@ -290,3 +290,14 @@ def test_a_fault_on_the_second_device_surfaces_and_leaves_no_thread(model, two_d
     with hook, pytest.raises(RuntimeError, match="injected"):
         sampled(both)
     assert torch.equal(sampled(both).latent, sampled(model).latent)
+
+
+@pytest.mark.skipif(not onednn.suits(CPU, torch.float32), reason="needs a CPU with AVX-512")
+def test_onednn_products_are_exact_and_undone(model, monkeypatch, tmp_path):
+    model = with_lora(model, tmp_path)
+    before = sampled(model, batch=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(onednn, "MIN_FEATURES", 1)
+        result = sampled(model, batch=2)
+    assert "oneDNN" in result.report.engaged and 0 < error(result.latent, before.latent) < 1e-5
+    assert torch.equal(sampled(model, batch=2).latent, before.latent)
