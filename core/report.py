@@ -3,6 +3,11 @@
 from dataclasses import dataclass, field
 
 
+def printable(text: str) -> str:
+    """`text` without the lone surrogates that undecodable file names and JSON escapes can bring."""
+    return text.encode(errors="replace").decode()
+
+
 @dataclass
 class Report:
     engaged: dict[str, str] = field(default_factory=dict)

@@ -15,10 +15,11 @@ from ..core.accel.settings import (
     VAE_QUANTIZATIONS,
     AccelSettings,
 )
+from ..core.report import printable
 from ..core.requirements import MODELS
 from .common import CATEGORY, KilnModel, advanced, choice, model_input, report_output
 from .host import folders
-from .host.display import printable, shown
+from .host.display import shown
 from .host.job import job
 
 

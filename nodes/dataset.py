@@ -8,6 +8,7 @@ from comfy_api.latest import io
 from ..core.cache.settings import CacheSettings, default_name
 from ..core.data.types import FRAME_EXTRACTIONS, DatasetOptions, MediaSpec
 from ..core.errors import KilnError
+from ..core.report import printable
 from ..core.requirements import MEDIA, MODELS
 from .common import (
     CATEGORY,
@@ -23,7 +24,7 @@ from .common import (
     vae_inputs,
 )
 from .host import folders
-from .host.display import printable, shown, to_tensor
+from .host.display import shown, to_tensor
 from .host.job import Bar, device_job, job
 
 

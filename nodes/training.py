@@ -9,6 +9,7 @@ from comfy_api.latest import io
 
 from ..core.errors import KilnError
 from ..core.limits import MAX_SEED
+from ..core.report import printable
 from ..core.requirements import TRAINING
 from ..core.sample.request import MAX_SIDE, SIZE_STEP
 from ..core.train.settings import (
@@ -23,7 +24,7 @@ from ..core.train.settings import (
 )
 from .common import CATEGORY, NONE, KilnCache, KilnModel, advanced, choice, model_input, report_output, unset_zeros
 from .host import folders, live
-from .host.display import printable, shown, to_tensor
+from .host.display import shown, to_tensor
 from .host.job import device_job
 
 if TYPE_CHECKING:

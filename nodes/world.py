@@ -8,11 +8,12 @@ from comfy_api.latest import io
 from ..core.errors import KilnError
 from ..core.families.sana_wm import settings as world
 from ..core.limits import MAX_SEED
+from ..core.report import printable
 from ..core.requirements import MEDIA, MODELS
 from ..core.sample.world_request import WorldRequest
 from .common import CATEGORY, advanced, choice, model_input, report_output, unset_zeros
 from .host import folders
-from .host.display import from_tensor, printable, shown, to_tensor
+from .host.display import from_tensor, shown, to_tensor
 from .host.job import device_job, job
 
 KilnCamera = io.Custom("KILN_CAMERA")

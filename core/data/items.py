@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..report import printable
 from . import captions
 from .buckets import Placement
 from .clips import too_long
 from .frames import MICROSECONDS, WindowRule, drop_frames, frames_covered, resample
 from .limits import MAX_CAPTION_BYTES, MAX_CLIP_FRAMES, MAX_VARIANTS, MAX_WINDOW_PIXELS, MIN_SIDE
-from .notes import Notes, Unusable, counted, printable
+from .notes import Notes, Unusable, counted
 from .probe import NO_CLIPS, Probe
 from .rules import Rules
 from .scan import File

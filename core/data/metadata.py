@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import KilnError
+from ..report import printable
 from .config import suggestion
 from .documents import parse_json
 from .limits import MAX_CLIP_FRAMES, MAX_PATH_LENGTH
 from .locate import Locator, Place
-from .notes import Notes, printable
+from .notes import Notes
 from .scan import CLIP_SUFFIXES, PICTURE_SUFFIXES, File, Listing, Scanner, natural_order, suffix_of
 from .subsets import Entry
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..report import printable
 from .types import Skipped
 
 
@@ -47,11 +48,6 @@ def base_folder(source: Path) -> Path:
 
 def short_name(path: str | Path, base: Path) -> str:
     return str(path).removeprefix(f"{base}{os.sep}")
-
-
-def printable(text: str) -> str:
-    """`text` without the lone surrogates that undecodable file names and JSON escapes can bring."""
-    return text.encode("utf-8", "replace").decode("utf-8")
 
 
 def counted(count: int, noun: str) -> str:

@@ -13,8 +13,9 @@ from PIL import Image
 from ..errors import KilnError
 from ..files import replacing, write_bytes
 from ..progress import Progress, silent
+from ..report import printable
 from .batches import steps_per_epoch
-from .notes import base_folder, count_reasons, counted, printable, short_name
+from .notes import base_folder, count_reasons, counted, short_name
 from .pixels import load_pixels, pixel_key
 from .roots import ANYWHERE
 from .scan import EXPORT_MARKER

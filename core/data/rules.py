@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import KilnError
+from ..report import printable
 from .buckets import BucketRule
 from .captions import CaptionRule
 from .frames import WindowRule
 from .limits import MAX_VARIANTS, MAX_WINDOW_FRAMES
-from .notes import Notes, printable
+from .notes import Notes
 from .schema import DEFAULTS, KEYS, whole
 from .subsets import Subset
 from .types import DatasetOptions, MediaSpec

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..report import printable
 from .limits import MAX_BATCH_SIZE, MAX_CAPTION_BYTES, MAX_CLIP_FRAMES, MAX_REPEATS, MAX_RESOLUTION, MAX_WINDOW_FRAMES
-from .notes import printable
 from .types import FRAME_EXTRACTIONS, Size
 
 Parser = Callable[[Any], Any]

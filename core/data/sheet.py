@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from PIL import Image, ImageDraw, ImageFont
 
 from ..progress import Progress, silent
-from .notes import counted, printable
+from ..report import printable
+from .notes import counted
 from .pixels import load_mask
 from .report import first_frame, shape_label
 from .threads import for_each

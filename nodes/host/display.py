@@ -8,6 +8,8 @@ import torch
 from comfy_api.latest import ui
 from PIL import Image
 
+from ...core.report import printable
+
 
 def to_tensor(pictures: Sequence[Image.Image]) -> torch.Tensor:
     """An IMAGE."""
@@ -26,8 +28,3 @@ def shown(report: str, image: torch.Tensor | None = None, **more: list[Any]) -> 
     """What the node shows, which is also what headless clients find in the history."""
     pictures = ui.PreviewImage(image).as_dict() if image is not None else {}
     return {**pictures, "text": [printable(report)], **more}
-
-
-def printable(text: str) -> str:
-    """File names that aren't valid Unicode would break the host's JSON."""
-    return text.encode(errors="backslashreplace").decode()

@@ -1,3 +1,5 @@
+import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -5,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from accelerated import error
-from comfy_server import PACK, Failure, Server, example, find, node
-from kit import CPU, clips, hunyuan_tensors, pictures, saved, with_dit
+from comfy_server import QUIET, Failure, Server, example, find, host_command, node
+from kit import CPU, clips, hunyuan_tensors, pictures, run_process, saved, with_dit
+from oracles import REPO
 from PIL import Image
 from stock_files import narrow_anima, random_layout
 
@@ -58,13 +61,18 @@ def anima_files(server):
         (models / f"{file}.safetensors").unlink()
 
 
-def test_a_bare_host_registers_every_node_quickly_and_says_what_to_install(tmp_path, server):
+def test_a_bare_host_registers_every_node_and_says_what_to_install(tmp_path, server):
     with Server(tmp_path, hidden=("diffusers", "peft", "accelerate", "triton", "platformdirs")) as bare:
         ours = [{name for name in host.call("/object_info") if name.startswith("Framekiln")} for host in (bare, server)]
         assert ours[0] == ours[1] and len(ours[0]) == 13
-        assert float(re.search(rf"([\d.]+) seconds: .*{PACK}", bare.log.read_text())[1]) < 0.3
         with pytest.raises(Failure, match=r'diffusers is not installed: run .* pip install "diffusers>='):
             bare.run(example("sample_anima_tiny"))
+
+
+def test_start_up_imports_nothing_that_the_host_has_not(tmp_path):
+    command = host_command(Path(__file__).parent / "inside/start_up.py")
+    printed = run_process(*command, REPO, "--cpu", "--base-directory", tmp_path, cwd=tmp_path, env=os.environ | QUIET)
+    assert json.loads(printed) == []
 
 
 def test_photographs_to_lora_to_picture_twice_and_after_a_cancel(server):
