@@ -292,12 +292,13 @@ def test_a_fault_on_the_second_device_surfaces_and_leaves_no_thread(model, two_d
     assert torch.equal(sampled(both).latent, sampled(model).latent)
 
 
-@pytest.mark.skipif(not onednn.suits(CPU, torch.float32), reason="needs a CPU with AVX-512")
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="oneDNN needs x86")
 def test_onednn_products_are_exact_and_undone(model, monkeypatch, tmp_path):
     model = with_lora(model, tmp_path)
     before = sampled(model, batch=2)
     with monkeypatch.context() as patch:
         patch.setattr(onednn, "MIN_FEATURES", 1)
+        patch.setattr(onednn, "suits", lambda device, dtype: True)
         result = sampled(model, batch=2)
     assert "oneDNN" in result.report.engaged and 0 < error(result.latent, before.latent) < 1e-5
     assert torch.equal(sampled(model, batch=2).latent, before.latent)

@@ -75,7 +75,7 @@ def test_magcaches_rule_by_hand():
 
 def test_ratios_follow_the_noise_level_and_not_the_step():
     def ratios(sigmas):
-        return [1, *(math.exp(later - sigma) for sigma, later in itertools.pairwise(sigmas))]
+        return [1, *(math.exp(later - sigma) for sigma, later in itertools.pairwise(sigmas[:-1]))]
 
     known, wanted = schedule.sigmas(20, 3), schedule.sigmas(33, 1)[11:]
     assert Calibration(known, [ratios(known)]).ratios_at(wanted)[0] == pytest.approx(ratios(wanted))

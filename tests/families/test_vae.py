@@ -1,4 +1,6 @@
+import copy
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -56,13 +58,15 @@ def test_tiled_coding_is_close_to_whole_coding(name):
 def test_patched_convolutions_are_lossless_smaller_and_undone():
     model, frames = open_model("tiny-hunyuan15"), []
     pixels = scene(model, 32).repeat(1, 1, 2, 1, 1)[:, :, :17]
-    with model.use(["vae"], CPU) as loaded:
+    with model.use(["vae"], CPU) as staged:
+        # In fp32 a convolution's rounding depends on its length and on the processor.
+        loaded = replace(staged, nets={"vae": copy.deepcopy(staged.nets["vae"]).double()}, dtype=torch.float64)
         first = loaded.nets["vae"].encoder.conv_in.conv
         with first.register_forward_pre_hook(lambda layer, inputs: frames.append(inputs[0].shape[2])):
             patched = vae.encode(model, loaded, pixels, VaeOptions(patch_convolutions=True))
             whole = vae.encode(model, loaded, pixels, VaeOptions())
     assert frames == [6, 6, 6, 6, 3, 19]
-    torch.testing.assert_close(patched, whole)
+    torch.testing.assert_close(patched, whole, atol=1e-7, rtol=1e-6)
 
 
 def test_cudnn_is_off_for_the_call_only_even_if_it_fails():
