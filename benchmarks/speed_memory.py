@@ -79,7 +79,7 @@ def main(folder: Path, stack: ExitStack) -> None:
         error < (0.2 if "quantize" in CASES.get(name, {}) or name == "sage" else TOLERANCE)
         for name, error in errors.items()
     ), errors
-    seconds, results = interleaved(steps, rounds=3, warmup=0), {}
+    seconds, results = interleaved(steps, rounds=9, warmup=0), {}
     for name, step in steps.items():
         peak = native.call("peak_bytes") if native and name == "native" else peak_bytes(step)
         held = weights[name] / 2**20 if name in weights else None

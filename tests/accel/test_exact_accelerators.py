@@ -6,7 +6,7 @@ import torch
 from accelerated import accelerated, error, lora_gradients, sampled
 from kit import CPU, saved
 
-from framekiln.core.accel import attention, offload, onednn, parallel
+from framekiln.core.accel import attention, cpu_products, offload, parallel
 from framekiln.core.accel import compile as tiers
 from framekiln.core.accel.hardware import Hardware
 from framekiln.core.accel.settings import AccelSettings, StepCacheSettings
@@ -293,12 +293,14 @@ def test_a_fault_on_the_second_device_surfaces_and_leaves_no_thread(model, two_d
 
 
 @pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="oneDNN needs x86")
-def test_onednn_products_are_exact_and_undone(model, monkeypatch, tmp_path):
+@pytest.mark.parametrize("route", [cpu_products.OneDnn, cpu_products.WeightFirst])
+def test_cpu_products_are_exact_and_undone(model, route, monkeypatch, tmp_path):
     model = with_lora(model, tmp_path)
     before = sampled(model, batch=2)
     with monkeypatch.context() as patch:
-        patch.setattr(onednn, "MIN_FEATURES", 1)
-        patch.setattr(onednn, "suits", lambda device, dtype: True)
+        patch.setattr(cpu_products, "MIN_FEATURES", 1)
+        patch.setattr(cpu_products, "route", lambda device, dtype: route)
         result = sampled(model, batch=2)
-    assert "oneDNN" in result.report.engaged and 0 < error(result.latent, before.latent) < 1e-5
+    assert route.description in result.report.engaged["CPU products"]
+    assert error(result.latent, before.latent) < 1e-5
     assert torch.equal(sampled(model, batch=2).latent, before.latent)
