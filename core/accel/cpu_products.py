@@ -1,4 +1,4 @@
-"""Faster routes to large fp32 products on x86 CPUs. PyTorch's default library is slow on AMD's, where these were timed."""
+"""Faster routes to large fp32 products on x86 CPUs, as timed on AMD's, where the default library is slow."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
