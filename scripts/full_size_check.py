@@ -17,7 +17,6 @@ from comfy_server import COMFYUI, Server, node
 from kit import CPU, cached, pictures
 from stock_files import random_layout
 
-from framekiln.core.families.model import Model
 from framekiln.core.families.opening import open_model
 from framekiln.core.report import Report
 from framekiln.core.sample.request import Request
@@ -33,16 +32,24 @@ def resident_bytes(field: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
-def ours(model: Model, base: Path, figures: dict[str, Any]) -> torch.Tensor:
+def write_files(base: Path) -> tuple[Path, dict[str, Path]]:
+    return random_layout("anima_dit", base / "models/diffusion_models/anima.safetensors", prefix="net."), {
+        "text_encoder": random_layout("qwen3_06b", base / "models/text_encoders/qwen.safetensors"),
+        "vae": random_layout("qwen_image_vae", base / "models/vae/vae.safetensors"),
+    }
+
+
+def ours(base: Path, dit: Path, others: dict[str, Path]) -> tuple[list[Any], dict[str, Any]]:
+    model = open_model(dit, others, tokenizers=[COMFYUI])
     model.check(list(model.components))
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak that writing the files caused.
-    began = time.perf_counter()
-    cache = cached(model, pictures(base / "data", 2, (256, 256)), base / "cache", resolution=256)
-    figures["cache_seconds"], began, before = time.perf_counter() - began, time.perf_counter(), resident_bytes("VmRSS")
+    figures: dict[str, Any] = {}
+    began, before = time.perf_counter(), resident_bytes("VmRSS")
     with model.use(model.family.denoiser_roles, CPU) as loaded:
         weights = sum(p.nbytes for net in loaded.nets.values() for p in net.parameters())
-    figures["load_seconds"] = time.perf_counter() - began
+    figures["load_seconds"], began = time.perf_counter() - began, time.perf_counter()
     figures |= {"weights_gb": weights / 1e9, "load_peak_ratio": (resident_bytes("VmHWM") - before) / weights}
+    cache = cached(model, pictures(base / "data", 2, (256, 256)), base / "cache", resolution=256)
+    figures["cache_seconds"] = time.perf_counter() - began
     run = Run(base / "output/loras/full")
     events = list(train(model, cache, TrainSettings(steps=2, learning_rate=1e-3), run, CPU, Report()))
     figures["step_seconds"] = [event["seconds"] for event in events if event["event"] == "step"]
@@ -50,7 +57,7 @@ def ours(model: Model, base: Path, figures: dict[str, Any]) -> torch.Tensor:
     request = Request(PROMPT, width=256, height=256, steps=1, cfg=1)
     plain, tuned = (sample(each, request, CPU).latent for each in (model, model.with_lora(run.lora)))
     figures["lora_effect"] = (tuned - plain).abs().max().item()
-    return tuned
+    return tuned.tolist(), figures
 
 
 def stock(base: Path, figures: dict[str, Any]) -> torch.Tensor:
@@ -78,20 +85,11 @@ def stock(base: Path, figures: dict[str, Any]) -> torch.Tensor:
     return torch.load(base / "output/latent.pt", weights_only=True)["samples"]
 
 
-def first_half(base: Path) -> tuple[list[Any], dict[str, Any]]:
-    dit = random_layout("anima_dit", base / "models/diffusion_models/anima.safetensors", prefix="net.")
-    files = {
-        "text_encoder": random_layout("qwen3_06b", base / "models/text_encoders/qwen.safetensors"),
-        "vae": random_layout("qwen_image_vae", base / "models/vae/vae.safetensors"),
-    }
-    figures: dict[str, Any] = {}
-    return ours(open_model(dit, files, tokenizers=[COMFYUI]), base, figures).tolist(), figures
-
-
 def main(base: Path) -> None:
-    # In a process of its own, so that all of its memory is back before the host needs it.
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        latent, figures = pool.submit(first_half, base).result()
+    # A process for each stage: memory that one frees would hide the next one's peak, and the host needs it all back.
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        files = pool.submit(write_files, base).result()
+        latent, figures = pool.submit(ours, base, *files).result()
     print(json.dumps(figures), file=sys.stderr, flush=True)
     figures["difference"] = (stock(base, figures) - torch.tensor(latent)).abs().max().item()
     print(json.dumps(figures))
