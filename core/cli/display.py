@@ -1,5 +1,6 @@
 """What a command shows: progress on standard error, and its result."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -25,7 +26,8 @@ class Bars:
         if stage != self._stage or done < self._bar.n:
             self._close()
             self._stage = stage
-            self._bar = tqdm(desc=stage, total=total, initial=done, delay=1, mininterval=0.5, leave=False)
+            pause = 0.5 if sys.stderr.isatty() else 30  # A log file keeps every redraw.
+            self._bar = tqdm(desc=stage, total=total, initial=done, delay=2 * pause, mininterval=pause, leave=False)
         self._bar.update(done - self._bar.n)
 
     def annotate(self, text: str) -> None:
