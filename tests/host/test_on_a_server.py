@@ -88,7 +88,7 @@ def test_photographs_to_lora_to_picture_twice_and_after_a_cancel(server):
     sampler, cache, save = (find(graph, kind) for kind in ("FramekilnSampler", "FramekilnBuildCache", "SaveImage"))
 
     def picture(outputs):
-        (entry,) = outputs[save]["images"]
+        entry = outputs[save]["images"][0]
         return Image.open(server.base / "output" / entry["subfolder"] / entry["filename"])
 
     first = server.comfy_run(graph)
