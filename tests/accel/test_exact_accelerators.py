@@ -294,13 +294,34 @@ def test_a_fault_on_the_second_device_surfaces_and_leaves_no_thread(model, two_d
 
 @pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="oneDNN needs x86")
 @pytest.mark.parametrize("route", [cpu_products.OneDnn, cpu_products.WeightFirst])
-def test_cpu_products_are_exact_and_undone(model, route, monkeypatch, tmp_path):
-    model = with_lora(model, tmp_path)
-    before = sampled(model, batch=2)
+def test_cpu_products_run_are_exact_and_are_undone_even_after_a_fault(model, route, monkeypatch, tmp_path):
+    model, real, layers = with_lora(model, tmp_path), route.product, set()
+    before = sampled(model, batch=2).latent
     with monkeypatch.context() as patch:
         patch.setattr(cpu_products, "MIN_FEATURES", 1)
         patch.setattr(cpu_products, "route", lambda device, dtype: route)
+        patch.setattr(route, "product", lambda layer, x: layers.add(layer) or real(layer, x))
         result = sampled(model, batch=2)
-    assert route.description in result.report.engaged["CPU products"]
-    assert error(result.latent, before.latent) < 1e-5
-    assert torch.equal(sampled(model, batch=2).latent, before.latent)
+        assert {type(layer) for layer in layers} == {torch.nn.Linear}
+        patch.setattr(route, "product", fail)
+        with pytest.raises(RuntimeError, match="injected"):
+            sampled(model, batch=2)
+        assert {type(layer) for layer in layers} == {torch.nn.Linear}
+    assert route.description in result.report.engaged["CPU products"] and error(result.latent, before) < 1e-5
+    assert torch.equal(sampled(model, batch=2).latent, before)
+
+
+@pytest.mark.parametrize(
+    ("instructions", "device", "dtype", "route"),
+    [
+        ("AVX512", "cpu", torch.float32, cpu_products.OneDnn),
+        ("AVX2", "cpu", torch.float32, cpu_products.WeightFirst),
+        ("DEFAULT", "cpu", torch.float32, None),
+        ("AVX512", "cpu", torch.bfloat16, None),
+        ("AVX512", "cuda", torch.float32, None),
+    ],
+)
+def test_the_cpu_route_follows_the_instructions(instructions, device, dtype, route, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    assert cpu_products.route(torch.device(device), dtype) is route

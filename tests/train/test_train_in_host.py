@@ -27,6 +27,7 @@ def graph(server):
     folder = server.base / "datasets" / "trainer-rings"
     NEW_SHAPE.write_dataset(folder, 8)
     (folder / f"{MARKUP}.png").write_bytes(b"not a picture")
+    min(folder.glob("*.txt")).write_text(f"a red ring {MARKUP}")
 
     def make(**settings):
         settings = {"rank": 4, "learning_rate": 0, "gradient_checkpointing": False, "preview_steps": 2} | settings
