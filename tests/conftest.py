@@ -34,8 +34,15 @@ def private_home(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(options, "home", lambda: home / "framekiln")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(autouse=True)
+def seeded():
+    """Otherwise a test's random tensors depend on which tests its worker ran before."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    """One per file: files reach workers in any order, and must not see each other's models and outputs."""
     if not host_python():
         pytest.skip("no ComfyUI with a .venv or venv: set COMFYUI_PATH")
     with Server(tmp_path_factory.mktemp("comfy")) as running:
