@@ -100,7 +100,7 @@ class SaveQuantized(io.ComfyNode):
             from ..core.files import unused_name
 
             file = folders.named(folders.saved_models(), f"{stem}.safetensors", "name")
-            file = unused_name(file.parent, stem, ".safetensors") if file.exists() else file
+            file = unused_name(file.parent, file.stem, ".safetensors") if file.exists() else file
             layers = save_quantized(model, file, format, bar)
         report = f"{file.name}: {layers} layers in {format}, {file.stat().st_size / 1e6:,.1f} MB"
         return io.NodeOutput(printable(report), ui=shown(report, file=[str(file)]))

@@ -179,7 +179,7 @@ class TrainLora(io.ComfyNode):
                 report.note(f"{folder.name} was trained on other data and is kept, so this run is {run.folder.name}.")
             with closing(train(model, cache, settings, run, device, report, bar)) as events:
                 for event in events:
-                    live.announce(folder.name, run.folder.name, event, cls.hidden.unique_id)
+                    live.announce(run_name.strip(), run.folder.name, event, cls.hidden.unique_id)
             return _outputs(model, run, settings, report)
 
 

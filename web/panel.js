@@ -60,17 +60,18 @@ export class Panel {
 
   async restore(name) {
     const waiting = (this.#waiting = []);
-    let log = { run: name ?? "", events: [] };
+    let log = { run: "", title: name ?? "", events: [] };
     try {
       const reply = name && (await api.fetchApi(`/framekiln/run?${new URLSearchParams({ name })}`));
       if (reply) log = { ...log, ...(await reply.json()) };
     } catch {
-      log = { run: this.#run, events: this.#events }; // The server is away, and reconnecting asks again.
+      log = { run: this.#run, title: this.#title.textContent, events: this.#events }; // Reconnecting asks again.
     }
     if (waiting !== this.#waiting) return;
     const known = new Set(waiting.length ? log.events.map((event) => JSON.stringify(event)) : []);
     this.#events = [...log.events, ...waiting.filter((event) => !known.has(JSON.stringify(event)))];
     [this.#run, this.#busy, this.#waiting, this.#chosenStep] = [log.run, log.busy, null, null];
+    this.#title.textContent = log.title;
     this.#status.title = log.error ?? "";
     this.#drawSoon();
   }
@@ -101,7 +102,6 @@ export class Panel {
     const running = turn?.event === "start" && this.#busy;
     const point = (event) => [event.step, event.loss ?? event.validation_loss];
 
-    this.#title.textContent = this.#run;
     const idle = turn ? (OUTCOMES[turn.outcome] ?? "stopped: queue again to continue") : "not started";
     this.#status.textContent = running ? "training" : this.#status.title ? "not a usable run name" : idle;
     const figures = {

@@ -31,16 +31,21 @@ def history(name: str) -> dict[str, Any]:
     """The log of the run that was last trained under this name."""
     from ...core.train.run import WRITTEN_THROUGH, series
 
-    runs = list(takewhile(lambda run: run.folder.is_dir(), series(folders.named(folders.runs(), name, "run name"))))
+    first = folders.named(folders.runs(), name, "run name")
+    runs = list(takewhile(lambda run: run.folder.is_dir(), series(first)))
     if not runs:
-        return {"run": name.strip(), "events": []}
+        return {"run": first.name, "title": name.strip(), "events": []}
     for run in runs:
         folders.named(folders.runs(), run.folder.name, "run name", WRITTEN_THROUGH)
     latest = max(runs, key=lambda run: run.last_logged())
     events = latest.events()
     steps = [event for event in events if event["event"] == "step"]
     kept = {event["step"] for event in steps[:: -(len(steps) // _MOST_STEPS + 1)]}
-    return {"run": latest.folder.name, "events": [e for e in events if e["event"] != "step" or e["step"] in kept]}
+    return {
+        "run": latest.folder.name,
+        "title": name.strip() + latest.folder.name.removeprefix(first.name),
+        "events": [event for event in events if event["event"] != "step" or event["step"] in kept],
+    }
 
 
 def add_route() -> None:

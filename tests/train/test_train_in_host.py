@@ -88,16 +88,17 @@ def test_a_headless_client_gets_the_events_and_the_files(server, graph):
 
 
 def test_other_data_under_one_name_is_a_new_run_which_the_panel_follows(server, graph):
-    workflow = graph(run_name="twice", steps=1)
+    workflow, folder = graph(run_name="twice?", steps=1), "twice\N{FULLWIDTH QUESTION MARK}"
     server.run(workflow)
-    first = run_of(server, "twice").lora.read_bytes()
+    first = run_of(server, folder).lora.read_bytes()
     workflow["2"]["inputs"]["trigger_word"] = "other"
-    assert "this run is twice-2" in server.run(workflow)["4"]["text"][0]
-    assert run_of(server, "twice").lora.read_bytes() == first
-    assert server.call("/framekiln/run?name=twice")["run"] == "twice-2"
+    assert f"this run is {folder}-2" in server.run(workflow)["4"]["text"][0]
+    assert run_of(server, folder).lora.read_bytes() == first
+    reply = server.call("/framekiln/run?" + urlencode({"name": "twice?"}))
+    assert (reply["run"], reply["title"]) == (f"{folder}-2", "twice?-2")
 
 
-@pytest.mark.parametrize("name", ["../outside", "linked", MARKUP])
+@pytest.mark.parametrize("name", ["../outside", "linked", "a/../../outside", "/outside", "C:\\outside", "nul", "a\nb"])
 def test_the_node_and_the_route_stay_in_the_runs_folder(server, graph, name):
     outside, link = server.base / "output" / "outside", run_of(server, "linked").folder
     outside.mkdir(exist_ok=True)
@@ -123,8 +124,9 @@ def test_the_route_thins_a_long_curve_and_keeps_its_end(server):
 
 
 def test_the_panel_follows_a_run_through_reload_cancel_and_resume(server, graph, tmp_path):
-    name = "ring &amp; co"
-    run, prompts = run_of(server, name), f"a red ring\n{MARKUP}"
+    name = f"<b>ring</b> &amp; {MARKUP}"
+    folder = "\uff1cb\uff1ering\uff1c\uff0fb\uff1e &amp; \uff1cimg src=x onerror=window.hacked=1\uff1e"
+    run, prompts = run_of(server, folder), f"a red ring\n{MARKUP}"
     with browser(server) as ui:
         page = ui.page
 
