@@ -11,8 +11,10 @@ from comfy_server import QUIET, Failure, Server, example, find, host_command, no
 from kit import CPU, clips, hunyuan_tensors, pictures, run_process, saved, with_dit
 from oracles import REPO
 from PIL import Image
+from safetensors.torch import load_file
 from stock_files import narrow_anima, random_layout
 
+from framekiln.core.accel import products
 from framekiln.core.data.pixels import open_picture
 from framekiln.core.families.opening import open_model
 from framekiln.core.progress import silent
@@ -191,6 +193,31 @@ def test_a_saved_hunyuan_file_gives_our_output_in_the_stock_loader(server, form)
     # The host also rounds an int8 layer's inputs to 8 bits, which no two programs do alike: one flipped bit spreads.
     # That is an error of the kind and size of the weights' own rounding.
     assert error(stock, ours) < (3 * error(ours, dense) if form == "int8" else 1e-4)
+
+
+def test_each_int8_layer_of_a_saved_file_gives_our_product_as_the_host_runs_it(server, monkeypatch):
+    save = edit(graph := example("quantize_tiny"), "FramekilnSaveQuantized", format="int8", name="by/layer")
+    first = Path(server.run(graph)[save]["file"][0])
+    edit(graph, "FramekilnSaveQuantized", name="by/layer.safetensors")
+    file = Path(server.run(graph)[save]["file"][0])
+    assert file.parent == first.parent and file.name == "by\N{FULLWIDTH SOLIDUS}layer-001.safetensors"
+    (text,) = encode_conditions(open_model("tiny-hunyuan15"), Request("a red circle moving up", cfg=1), CPU, silent)
+    server.run(
+        {
+            "unet": node("UNETLoader", unet_name=file.name, weight_dtype="default"),
+            "watched": node("ProbeInt8Layers", model=["unet", 0], name="layers"),
+            "text": put(server, "text", [[text["states"][None], {"pooled_output": None}]]),
+            "empty": node("EmptyHunyuanVideo15Latent", width=64, height=64, length=9, batch_size=1),
+            "stock": ksampler(["watched", 0], ["text", 0], ["text", 0], ["empty", 0], steps=1, cfg=1.0),
+            "save": node("ProbeSave", value=["stock", 0], name="stock"),
+        }
+    )
+    monkeypatch.setattr(products, "MIN_ROWS", 1)  # The host rounds short inputs too.
+    tensors, layers = load_file(file), take(server, "layers")
+    assert layers.keys() == {key.removesuffix(".weight") for key, value in tensors.items() if value.dtype == torch.int8}
+    for path, (x, output) in layers.items():
+        ours = products.int8_product(x.flatten(0, -2), tensors[f"{path}.weight"], tensors[f"{path}.weight_scale"])
+        assert error(output.flatten(0, -2), ours + tensors.get(f"{path}.bias", 0)) < 1e-6, path
 
 
 @pytest.mark.oracle

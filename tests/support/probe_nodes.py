@@ -1,5 +1,6 @@
 """Nodes for the host tests only: they carry tensors into and out of a real server."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -91,7 +92,38 @@ class ProbeWidenedLoader:
         return (model,)
 
 
+class ProbeInt8Layers:
+    """Sampling with the result saves each int8 layer's input and output. It changes no arithmetic."""
+
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "watch"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL", {}), "name": ("STRING", {})}}
+
+    def watch(self, model, name):
+        def watched(apply, call):
+            seen = {}
+            with ExitStack() as hooks:
+                for path, layer in model.model.diffusion_model.named_modules():
+                    if getattr(layer, "quant_format", None) == "int8_tensorwise":
+
+                        def keep(_, inputs, output, path=path):
+                            seen[path] = inputs[0].clone(), output.clone()
+
+                        hooks.enter_context(layer.register_forward_hook(keep))
+                result = apply(call["input"], call["timestep"], **call["c"])
+            torch.save(seen, _path(name))
+            return result
+
+        clone = model.clone()
+        clone.set_model_unet_function_wrapper(watched)
+        return (clone,)
+
+
 NODE_CLASS_MAPPINGS = {
+    "ProbeInt8Layers": ProbeInt8Layers,
     "ProbeWidenedLoader": ProbeWidenedLoader,
     "ProbePatches": ProbePatches,
     "ProbeWithVision": ProbeWithVision,
