@@ -14,8 +14,9 @@ demo: $(READY)
 demo-video: $(READY)
 	$(BIN)/framekiln demo --video --out out/demo-video
 
+# Sorted by their number of tests, the slowest files would come last and leave a core idle.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --durations=15
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder --durations=15
 
 # mypy needs the package's folder to bear the package's name, so it is shown a link.
 lint: $(READY)

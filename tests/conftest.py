@@ -1,3 +1,4 @@
+import gc
 import sys
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from hypothesis import settings
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+# At the default, walking the objects of torch and diffusers takes up to a tenth of the time.
+gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
