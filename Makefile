@@ -4,9 +4,11 @@ TORCH ?= torch==2.13.0
 JOBS ?= 2
 BIN := .venv/bin
 READY := .venv/.ready
+# Sorted by their number of tests, the slowest files would come last and leave a core idle.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder --durations=15
 export PYTHONSAFEPATH := 1
 
-.PHONY: demo demo-video test lint bench
+.PHONY: demo demo-video test test-all lint bench
 
 demo: $(READY)
 	$(BIN)/framekiln demo --out out/demo
@@ -14,9 +16,11 @@ demo: $(READY)
 demo-video: $(READY)
 	$(BIN)/framekiln demo --video --out out/demo-video
 
-# Sorted by their number of tests, the slowest files would come last and leave a core idle.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder --durations=15
+	$(PYTEST) -m "not slow"
+
+test-all: $(READY)
+	$(PYTEST)
 
 # mypy needs the package's folder to bear the package's name, so it is shown a link.
 lint: $(READY)

@@ -186,6 +186,7 @@ def test_compile_trains(model, graphs):
     assert graphs and "compile" in report.engaged
 
 
+@pytest.mark.slow
 def test_the_real_compiler():
     model = open_model("tiny-hunyuan15")
     result = sampled(accelerated(model, tier="compile"))
@@ -221,7 +222,7 @@ def test_the_max_tier_fuses_projections_where_it_can(model, graphs, tmp_path):
     ],
 )
 def test_a_fault_at_any_stage_leaves_the_model_as_it_was(
-    model, monkeypatch, cuda_like, two_devices, owner, name, calls_allowed, settings
+    model, monkeypatch, graphs, cuda_like, two_devices, owner, name, calls_allowed, settings
 ):
     def state():
         with model.use(["dit"], CPU) as loaded:

@@ -1,16 +1,22 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import av
 import pytest
+import torch
 from kit import FRAMEKILN, clips, command, pictures, run_process
 from oracles import REPO
 from PIL import Image
 
 from framekiln.core import requirements
+from framekiln.core.demo import run as demo
+from framekiln.core.demo.lessons import NEW_MOTION
 from framekiln.core.errors import KilnError, explained
+from framekiln.core.families.opening import open_model
+from framekiln.core.progress import silent
 from framekiln.core.weights.blueprint import Blueprint
 
 TINY = ("--model", "tiny-anima")
@@ -102,7 +108,17 @@ def test_help_needs_no_torch():
     assert run_process(sys.executable, "-P", "-c", script).strip() == "False"
 
 
-@pytest.mark.parametrize("flags", [[], ["--video"]], ids=["picture", "video"])
+def test_a_short_video_demo_writes_its_picture_lora_and_report(tmp_path, monkeypatch):
+    for name, value in {"SEEDS": 2, "_SHOWN": 2, "_STEPS": 8}.items():
+        monkeypatch.setattr(demo, name, value)
+    lesson = replace(NEW_MOTION, training=replace(NEW_MOTION.training, steps=2))
+    report = demo.run_demo(lesson, tmp_path, torch.device("cpu"), silent)
+    assert report == json.loads((tmp_path / "report.json").read_text()) and report["model"] == "tiny-hunyuan15"
+    assert Image.open(report["picture"]).width > 2 * 240
+    assert open_model("tiny-hunyuan15").with_lora(Path(report["lora"])).loras[0].updates
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--video"], marks=pytest.mark.slow)], ids=["picture", "video"])
 def test_the_demo_teaches_its_concept(tmp_path, flags):
     """From the repository root, where a console script must not see our folders as packages."""
     done = subprocess.run(

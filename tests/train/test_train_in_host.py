@@ -188,6 +188,7 @@ def test_the_panel_follows_a_run_through_reload_cancel_and_resume(server, graph,
         assert not ui.errors, "\n".join(ui.errors)
 
 
+@pytest.mark.slow
 def test_ten_rounds_of_train_cancel_and_sample_leave_the_server_as_it_was(server, graph, stock_dits):
     models = server.base / "models" / "diffusion_models"
     models.mkdir(parents=True, exist_ok=True)

@@ -110,6 +110,7 @@ def test_two_ranks_match_one_with_twice_the_accumulation_across_a_cancel(kiln, s
         assert [e[field] for e in run.events() if e["event"] == kind] == pytest.approx(alone.of(kind, field), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_machines_without_a_shared_disk_continue_a_run_and_stop_together(kiln, source, tmp_path):
     """Each has a folder of its own. The run is begun by one process, and the second machine's cache then goes bad."""
     first, second = tmp_path / "first", tmp_path / "second"
