@@ -168,50 +168,49 @@ def test_clips_to_an_image_to_video_lora_that_the_stock_nodes_sample_alike(serve
     assert gaps["file"] < 1e-3 and gaps["socket"] < 1e-3 and gaps["shift"] > 0.05
 
 
+ONE_STEP = Request("a red circle moving up", seed=3, steps=1, cfg=1)
+
+
+def save_quantized(server, form, name):
+    save = edit(graph := example("quantize_tiny"), "FramekilnSaveQuantized", format=form, name=name)
+    return Path(server.run(graph)[save]["file"][0])
+
+
+def stock_step(server, **nodes):
+    """ONE_STEP through KSampler, on the node named `model`."""
+    (text,) = encode_conditions(open_model("tiny-hunyuan15"), ONE_STEP, CPU, silent)
+    nodes |= {
+        "text": put(server, "text", [[text["states"][None], {"pooled_output": None}]]),
+        "empty": node("EmptyHunyuanVideo15Latent", width=64, height=64, length=9, batch_size=1),
+        "stock": ksampler(["model", 0], ["text", 0], ["text", 0], ["empty", 0], steps=1, cfg=1.0),
+        "save": node("ProbeSave", value=["stock", 0], name="stock"),
+    }
+    server.run(nodes)
+    return take(server, "stock")["samples"]
+
+
+def test_a_name_with_a_slash_stays_in_its_folder_when_it_is_numbered(server):
+    files = [save_quantized(server, "int8", name) for name in ("a/b", "a/b.safetensors")]
+    folder, stem = server.base / "output/diffusion_models", "a\N{FULLWIDTH SOLIDUS}b"
+    assert files == [folder / f"{stem}.safetensors", folder / f"{stem}-001.safetensors"]
+
+
 @pytest.mark.parametrize("form", ["int8", "fp8"])
 def test_a_saved_hunyuan_file_gives_our_output_in_the_stock_loader(server, form):
-    model, graph = open_model("tiny-hunyuan15"), example("quantize_tiny")
-    save = edit(graph, "FramekilnSaveQuantized", format=form, name=f"small-{form}")
-    file = Path(server.run(graph)[save]["file"][0])
-    (text,) = encode_conditions(model, Request("a red circle moving up", cfg=1), CPU, silent)
-    server.run(
-        {
-            "unet": node("UNETLoader", unet_name=file.name, weight_dtype="default"),
-            "text": put(server, "text", [[text["states"][None], {"pooled_output": None}]]),
-            "empty": node("EmptyHunyuanVideo15Latent", width=64, height=64, length=9, batch_size=1),
-            "stock": ksampler(["unet", 0], ["text", 0], ["text", 0], ["empty", 0], steps=1, cfg=1.0),
-            "save": node("ProbeSave", value=["stock", 0], name="stock"),
-            "wide unet": node("ProbeWidenedLoader", unet_name=file.name),
-            "wide": ksampler(["wide unet", 0], ["text", 0], ["text", 0], ["empty", 0], steps=1, cfg=1.0),
-            "save wide": node("ProbeSave", value=["wide", 0], name="wide"),
-        }
-    )
-    request = Request("a red circle moving up", seed=3, steps=1, cfg=1)
-    ours, dense = (sample(each, request, CPU).latent for each in (with_dit("tiny-hunyuan15", file), model))
-    stock = take(server, "stock")["samples"]
-    assert error(take(server, "wide")["samples"], ours) < 1e-4 < error(ours, dense)
+    model, file = open_model("tiny-hunyuan15"), save_quantized(server, form, f"small-{form}")
+    stock = stock_step(server, model=node("UNETLoader", unet_name=file.name, weight_dtype="default"))
+    wide = stock_step(server, model=node("ProbeWidenedLoader", unet_name=file.name))
+    ours, dense = (sample(each, ONE_STEP, CPU).latent for each in (with_dit("tiny-hunyuan15", file), model))
+    assert error(wide, ours) < 1e-4 < error(ours, dense)
     # The host also rounds an int8 layer's inputs to 8 bits, which no two programs do alike: one flipped bit spreads.
     # That is an error of the kind and size of the weights' own rounding.
     assert error(stock, ours) < (3 * error(ours, dense) if form == "int8" else 1e-4)
 
 
 def test_each_int8_layer_of_a_saved_file_gives_our_product_as_the_host_runs_it(server, monkeypatch):
-    save = edit(graph := example("quantize_tiny"), "FramekilnSaveQuantized", format="int8", name="by/layer")
-    first = Path(server.run(graph)[save]["file"][0])
-    edit(graph, "FramekilnSaveQuantized", name="by/layer.safetensors")
-    file = Path(server.run(graph)[save]["file"][0])
-    assert file.parent == first.parent and file.name == "by\N{FULLWIDTH SOLIDUS}layer-001.safetensors"
-    (text,) = encode_conditions(open_model("tiny-hunyuan15"), Request("a red circle moving up", cfg=1), CPU, silent)
-    server.run(
-        {
-            "unet": node("UNETLoader", unet_name=file.name, weight_dtype="default"),
-            "watched": node("ProbeInt8Layers", model=["unet", 0], name="layers"),
-            "text": put(server, "text", [[text["states"][None], {"pooled_output": None}]]),
-            "empty": node("EmptyHunyuanVideo15Latent", width=64, height=64, length=9, batch_size=1),
-            "stock": ksampler(["watched", 0], ["text", 0], ["text", 0], ["empty", 0], steps=1, cfg=1.0),
-            "save": node("ProbeSave", value=["stock", 0], name="stock"),
-        }
-    )
+    file = save_quantized(server, "int8", "by-layer")
+    loader = node("UNETLoader", unet_name=file.name, weight_dtype="default")
+    stock_step(server, unet=loader, model=node("ProbeInt8Layers", model=["unet", 0], name="layers"))
     monkeypatch.setattr(products, "MIN_ROWS", 1)  # The host rounds short inputs too.
     tensors, layers = load_file(file), take(server, "layers")
     assert layers.keys() == {key.removesuffix(".weight") for key, value in tensors.items() if value.dtype == torch.int8}
