@@ -68,6 +68,7 @@ def main(folder: Path, stack: ExitStack) -> None:
         steps[name]()  # The first step, which fills in what later ones reuse.
         for feature, why in report.not_engaged.items():
             print(f"{name}: {feature} was not used, {why}", file=sys.stderr)
+        assert "compile" not in report.not_engaged, f"{name} would be timed without its compiler"
     if native := stack.enter_context(host(folder)):
         native.call("load", file=str(model.blueprint("dit").checkpoint.path), blocks=BLOCKS)
         native.call("prepare", latent=latent.cpu(), time=sigma.cpu(), text=states, t5_ids=ids)

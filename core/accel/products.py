@@ -30,12 +30,22 @@ def int8_product_avx2(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor
         return None
     values, token_scale = to_8_bits(x, torch.int8, limit=63)
     assert token_scale is not None
-    packed = torch.ops.onednn.qlinear_prepack(weight, list(x.shape))
+    return _onednn_int8(values.add_(64).view(torch.uint8), weight, scale).mul_(token_scale).to(x.dtype)
+
+
+@torch.library.custom_op("framekiln::onednn_int8", mutates_args=())
+def _onednn_int8(values: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    """`values` are offset by 64. It is an operator because torch.compile cannot trace a packed weight."""
+    packed = torch.ops.onednn.qlinear_prepack(weight, list(values.shape))
     scales, zeros = scale.flatten().expand(len(weight)).contiguous(), torch.zeros(len(weight), dtype=torch.long)
-    rows = torch.ops.onednn.qlinear_pointwise(
-        values.add_(64).view(torch.uint8), 1.0, 64, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+    return torch.ops.onednn.qlinear_pointwise(
+        values, 1.0, 64, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     )
-    return rows.mul_(token_scale).to(x.dtype)
+
+
+@_onednn_int8.register_fake
+def _onednn_int8_shape(values: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return values.new_empty(values.shape[0], weight.shape[0], dtype=torch.float32)
 
 
 def fp8_product(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor | None:

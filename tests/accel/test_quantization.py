@@ -200,3 +200,13 @@ def test_a_cancelled_save_leaves_no_file(tmp_path):
             open_model("tiny-anima"), tmp_path / "q.safetensors", "int8", lambda stage, done, total: done > 9 and fail()
         )
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="oneDNN needs x86")
+@pytest.mark.parametrize("name", ["int8_product", "int8_product_avx2", "fp8_product"])
+def test_each_product_compiles(name):
+    product, dtype = getattr(products, name), torch.float8_e4m3fn if name == "fp8_product" else torch.int8
+    weight, scale = narrow.to_8_bits(torch.randn(48, 64), dtype)
+    fast = torch.compile(product, dynamic=True, fullgraph=True, backend="aot_eager")
+    for x in (torch.randn(40, 64), torch.randn(70, 64)):
+        assert torch.equal(fast(x, weight, scale), product(x, weight, scale))
