@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,7 +65,10 @@ def _attach(family: Family, dit: nn.Module, paths: list[str], settings: TrainSet
         layer: Any = dit.get_submodule(path)
         layer.cast_input_dtype_enabled = False
         layer.training = False  # It has no dropout, and would still draw from the process's generator for it.
-        if settings.adapter != "lora":
+        if settings.adapter == "lora":
+            parts = layer.base_layer, layer.lora_A[_NAME], layer.lora_B[_NAME]
+            layer.forward = partial(_update_first, *parts, layer.scaling[_NAME])
+        else:
             layer.register_forward_pre_hook(_lowered)
         # In fp32 whatever the base is, and from the run's own seed. Autocast lowers them for the products.
         for name, (holder, attribute) in _slots(layer, settings.adapter).items():
@@ -74,6 +78,13 @@ def _attach(family: Family, dit: nn.Module, paths: list[str], settings: TrainSet
             holder.register_parameter(attribute, made[key])
             layers[path][name] = made[key]
     return Adapter(family, layers, settings)
+
+
+def _update_first(base: nn.Module, down: nn.Module, up: nn.Module, scale: float, x: Tensor) -> Tensor:
+    """PEFT's sum in a cheaper order: scaled while narrow, and with the base last, where checkpointing can skip it."""
+    update = up(down(x) * scale)
+    result = base(x)
+    return result + update.to(result.dtype)
 
 
 def _lowered(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -3,7 +3,7 @@
 import math
 import random
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import kit
@@ -87,6 +87,16 @@ def test_checkpointing_gives_the_same_gradients(kiln, adapter):
     on, off = (applied_gradient(kiln, [0], True, adapter=adapter, gradient_checkpointing=b) for b in (True, False))
     assert on.count_nonzero() > 0.99 * len(on)
     torch.testing.assert_close(on, off)
+
+
+def test_checkpointing_does_not_recompute_a_block_s_last_product(kiln):
+    finished = []
+    with trainer_for(kiln, gradient_checkpointing=True) as (trainer, feed), ExitStack() as hooks:
+        ff = trainer.denoiser.loaded.nets["dit"].transformer_blocks[1].ff.net
+        for name, layer in (("first", ff[0].proj), ("last", ff[2])):
+            hooks.enter_context(layer.base_layer.register_forward_hook(lambda *_, name=name: finished.append(name)))
+        trainer.advance([feed.draw(0)])
+    assert finished == ["first", "last", "first"]
 
 
 @pytest.mark.parametrize(

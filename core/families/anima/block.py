@@ -10,6 +10,8 @@ from ...accel.attention import sdpa
 from ...accel.compile import project
 
 KeysValues = tuple[Tensor, Tensor]
+Residual = tuple[Tensor, Tensor, Tensor]
+"""Tokens, a gate and an update: the arguments of `addcmul`."""
 
 
 def equip(block: Any) -> None:
@@ -25,8 +27,12 @@ def forward(
     rotary: tuple[Tensor, Tensor],
     context: Tensor | KeysValues,
     bias: Tensor | None,
-) -> tuple[Tensor, KeysValues]:
-    """`time` has been through its SiLU. `rotary` is cos and sin, [tokens, 1, head size / 2]."""
+) -> tuple[Residual, KeysValues]:
+    """`time` has been through its SiLU. `rotary` is cos and sin, [tokens, 1, head size / 2].
+
+    The caller takes the last sum. Checkpointing recomputes only as far as the last tensor that the backward pass needs,
+    so with that sum's gate outside, it stops short of the feed-forward's second product: a quarter of the block.
+    """
     x, gate = _modulated(block.norm1, tokens, time, shared)
     own = block.attn1
     query, key, value = project(own, x)
@@ -43,7 +49,7 @@ def forward(
     tokens = torch.addcmul(tokens, gate, _mixed(cross, query, key, value, bias))
 
     x, gate = _modulated(block.norm3, tokens, time, shared)
-    return torch.addcmul(tokens, gate, block.ff(x)), context
+    return (tokens, gate, block.ff(x)), context
 
 
 def _modulated(norm: Any, tokens: Tensor, time: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:

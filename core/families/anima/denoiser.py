@@ -98,7 +98,9 @@ class AnimaDenoiser(Denoiser):
             activated, reuse = functional.silu(time), not (self.reference or torch.is_grad_enabled())
             for place, block in enumerate(dit.transformer_blocks):
                 context = prepared.known.get(place, prepared.rows) if reuse else prepared.rows
-                tokens, keys_values = self._call_block(block, tokens, activated, shared, rotary, context, prepared.bias)
+                last, keys_values = self._call_block(block, tokens, activated, shared, rotary, context, prepared.bias)
+                tokens = torch.addcmul(*last)
+                del last
                 if reuse:
                     prepared.known[place] = keys_values
             return tokens
