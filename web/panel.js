@@ -2,6 +2,7 @@
 import { api } from "../../scripts/api.js";
 import { drawCurve } from "./curve.js";
 import { element, shape } from "./dom.js";
+import { RunLog } from "./log.js";
 
 const HEIGHT = 250;
 const PREVIEWS_HEIGHT = 160;
@@ -17,10 +18,7 @@ const rate = (pace) => (pace >= 1 ? `${pace.toFixed(1)} steps/s` : `${(1 / pace)
 const gigabytes = (bytes) => `${(bytes / 1e9).toFixed(1)} GB`;
 
 export class Panel {
-  #run = "";
-  #events = [];
-  #busy = false;
-  #waiting = null; // Messages that arrive while the log is being read.
+  #log = new RunLog(() => this.#drawSoon());
   #timer = 0;
   #chosenStep = null; // Null follows the latest previews.
   #shownPreviews = [];
@@ -58,30 +56,14 @@ export class Panel {
     return HEIGHT + (this.#previews.hidden ? 0 : PREVIEWS_HEIGHT);
   }
 
-  async restore(name) {
-    const waiting = (this.#waiting = []);
-    let log = { run: "", title: name ?? "", events: [] };
-    try {
-      const reply = name && (await api.fetchApi(`/framekiln/run?${new URLSearchParams({ name })}`));
-      if (reply) log = { ...log, ...(await reply.json()) };
-    } catch {
-      log = { run: this.#run, title: this.#title.textContent, events: this.#events }; // Reconnecting asks again.
-    }
-    if (waiting !== this.#waiting) return;
-    const known = new Set(waiting.length ? log.events.map((event) => JSON.stringify(event)) : []);
-    this.#events = [...log.events, ...waiting.filter((event) => !known.has(JSON.stringify(event)))];
-    [this.#run, this.#busy, this.#waiting, this.#chosenStep] = [log.run, log.busy, null, null];
-    this.#title.textContent = log.title;
-    this.#status.title = log.error ?? "";
-    this.#drawSoon();
+  restore(name) {
+    this.#chosenStep = null;
+    this.#log.read(name);
   }
 
-  /** A start may follow a rewind, or be another folder's, so the log is read again. */
-  receive({ name, event }) {
-    if (event.event === "start") this.restore(name);
-    (this.#waiting ?? this.#events).push(event);
-    this.#busy = true;
-    this.#drawSoon();
+  receive(message) {
+    if (message.event.event === "start") this.#chosenStep = null;
+    this.#log.receive(message);
   }
 
   #drawSoon() {
@@ -91,21 +73,20 @@ export class Panel {
     }, 200);
   }
 
-  #of(...kinds) {
-    return this.#events.filter(({ event }) => kinds.includes(event));
-  }
-
   #draw() {
-    const [steps, validations] = [this.#of("step"), this.#of("validation")];
-    const [start, last, best] = [this.#of("start").at(-1), steps.at(-1), validations.findLast((event) => event.best)];
-    const turn = this.#of("start", "end").at(-1);
-    const running = turn?.event === "start" && this.#busy;
+    const log = this.#log;
+    const [steps, validations] = [log.of("step"), log.of("validation")];
+    const [start, last, best] = [log.of("start").at(-1), steps.at(-1), validations.findLast((event) => event.best)];
+    const turn = log.of("start", "end").at(-1);
+    const running = turn?.event === "start" && log.busy;
     const point = (event) => [event.step, event.loss ?? event.validation_loss];
 
     const idle = turn ? (OUTCOMES[turn.outcome] ?? "stopped: queue again to continue") : "not started";
-    this.#status.textContent = running ? "training" : this.#status.title ? "not a usable run name" : idle;
+    this.#title.textContent = log.title;
+    this.#status.title = log.error;
+    this.#status.textContent = running ? "training" : log.error ? "not a usable run name" : idle;
     const figures = {
-      step: start && `${this.#events.at(-1).step} of ${start.steps}`,
+      step: start && `${log.events.at(-1).step} of ${start.steps}`,
       loss: last?.loss.toFixed(4),
       validation: validations.at(-1)?.validation_loss.toFixed(4),
       best: best && `${best.validation_loss.toFixed(4)} at step ${best.step}`,
@@ -123,26 +104,26 @@ export class Panel {
       }),
     );
     const series = { losses: steps.map(point), validations: validations.map(point), best: best && point(best) };
-    drawCurve(this.#curve, { ...series, steps: Math.max(1, this.#events.at(-1)?.step ?? 0) });
-    const skipped = this.#of("skipped").at(-1);
+    drawCurve(this.#curve, { ...series, steps: Math.max(1, log.events.at(-1)?.step ?? 0) });
+    const skipped = log.of("skipped").at(-1);
     this.#warning.textContent = skipped ? `Step ${skipped.step} was not finite: ${skipped.items.join(", ")}` : "";
     this.#drawPreviews();
   }
 
   #previewSteps() {
-    return [...new Set(this.#of("preview", "preview_failed").map(({ step }) => step))];
+    return [...new Set(this.#log.of("preview", "preview_failed").map(({ step }) => step))];
   }
 
   #drawPreviews() {
     const steps = this.#previewSteps();
-    const step = this.#chosenStep ?? steps.at(-1);
+    const step = steps.includes(this.#chosenStep) ? this.#chosenStep : steps.at(-1);
     const appears = this.#previews.hidden && steps.length;
     this.#previews.hidden = !steps.length;
     if (appears) this.#onGrowth();
     Object.assign(this.#slider, { max: steps.length - 1, value: steps.indexOf(step) });
     this.#sliderLabel.textContent = `previews at step ${step}`;
 
-    const atStep = this.#of("preview", "preview_failed").filter((event) => event.step === step);
+    const atStep = this.#log.of("preview", "preview_failed").filter((event) => event.step === step);
     const shown = [...new Map(atStep.map((event) => [event.number, event])).values()];
     if (shown.length === this.#shownPreviews.length && shown.every((event, i) => event === this.#shownPreviews[i])) return;
     this.#shownPreviews = shown;
@@ -154,7 +135,7 @@ export class Panel {
     if (file) {
       const [folder, filename] = file.split("/");
       // The time keeps the browser from showing an earlier run's picture of the same name.
-      const query = { type: "output", subfolder: `loras/${this.#run}/${folder}`, filename, t: Date.now() };
+      const query = { type: "output", subfolder: `loras/${this.#log.run}/${folder}`, filename, t: Date.now() };
       figure.append(Object.assign(element("img"), { src: api.apiURL(`/view?${new URLSearchParams(query)}`), alt: prompt }));
     } else {
       figure.append(element("div", "framekiln-warning", reason));
