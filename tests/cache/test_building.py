@@ -217,7 +217,10 @@ def test_prefetching_runs_a_bounded_way_ahead():
     started = []
     results = prefetched(started.append, range(1000), ahead=3)
     next(results)
-    time.sleep(0.05)
+    deadline = time.monotonic() + 30
+    while len(started) < 2 and time.monotonic() < deadline:
+        time.sleep(0.005)
+    time.sleep(0.05)  # Lets it run too far, if it would.
     results.close()
     assert 1 < len(started) <= 4
 
