@@ -1,0 +1,46 @@
+"""What the first release stored. The files in format-1 were written by it, and are never made again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from kit import command
+from safetensors.torch import load_file
+
+PICTURES = "pictures --model tiny-anima --resolution 32 --flip --alpha-mask --cache-dir cache"
+CLIPS = "clips --model tiny-hunyuan15 --resolution 32 --frames 5 --task image-to-video --cache-dir cache"
+RUNS = {
+    "lora": f"{PICTURES} --layers self_attn_q,mlp_layer1",
+    "loha": f"{PICTURES} --layers self_attn_q,mlp_layer1",
+    "lokr": f"{CLIPS} --layers img_attn_qkv",
+}
+SETTINGS = "--rank 2 --blocks 0 --learning-rate 0.01 --save-every 0 --steps 4"
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "stored"))
+
+
+@pytest.mark.parametrize("data", [PICTURES, CLIPS], ids=["pictures", "clips"])
+def test_its_cache_is_reused_whole(capsys, data):
+    assert command(capsys, "cache", *data.split())["encoded"] == {"latents": 0, "text": 0}
+    assert command(capsys, "check", *data.split())["passed"]
+
+
+@pytest.mark.parametrize("adapter", RUNS)
+def test_its_half_finished_run_ends_as_the_release_would_end_it(capsys, adapter):
+    halfway, expected = load_file(f"runs/{adapter}/lora.safetensors"), load_file(f"finished-{adapter}.safetensors")
+    halfway = {key: value.clone() for key, value in halfway.items()}
+    flags = f"{RUNS[adapter]} {SETTINGS} --adapter {adapter} --run runs/{adapter}"
+    result = command(capsys, "train", *flags.split())
+    assert "Continued from step 2." in result["notes"]
+    found = load_file(result["lora"])
+    assert found.keys() == expected.keys()
+    for key, value in expected.items():
+        assert (found[key] - value).norm() <= 1e-3 * (value - halfway[key]).norm(), key
+
+
+def test_its_profile_skips_steps_at_once(capsys):
+    flags = "--model tiny-anima --prompt circle --steps 10 --step-cache forecast --profiles profiles --out out"
+    assert command(capsys, "sample", *flags.split())["computed_steps"] == 6
