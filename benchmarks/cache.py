@@ -17,12 +17,12 @@ from PIL import Image
 from framekiln.core.cache import encoding
 from framekiln.core.cache.builder import build_cache
 from framekiln.core.cache.index import Cache, index
-from framekiln.core.cache.settings import CacheSettings
 from framekiln.core.cache.store import Store
 from framekiln.core.data.load import load_dataset
-from framekiln.core.data.types import DatasetOptions
 from framekiln.core.families.anima import still
 from framekiln.core.families.opening import open_model
+from framekiln.core.settings.cache import CacheSettings
+from framekiln.core.settings.dataset import DatasetOptions
 
 TOKENS = 55
 

@@ -11,15 +11,15 @@ from diffusers import SanaWMTransformer3DModel
 from diffusers.models.transformers import transformer_sana_wm as peer
 from torch import Tensor
 
-from framekiln.core.families.base import Loaded
-from framekiln.core.families.sana_wm.camera import CameraPath
+from framekiln.core.families.sana_wm.camera.path import CameraPath
+from framekiln.core.families.sana_wm.camera.rays import Positions, Track
 from framekiln.core.families.sana_wm.denoiser import Dit, build_dit
-from framekiln.core.families.sana_wm.rays import Positions, Track
-from framekiln.core.families.sana_wm.settings import CHUNK, DIALECTS, STRIDE, chunks
 from framekiln.core.families.sana_wm.state import BlockState, Call
 from framekiln.core.families.sana_wm.streaming import Stream
-from framekiln.kernels.gdn import GdnScan
-from framekiln.kernels.gdn_types import EPS, Chunk
+from framekiln.core.model.base import Loaded
+from framekiln.core.settings.sana_wm import CHUNK, DIALECTS, STRIDE, chunks
+from framekiln.kernels.gdn.scan import GdnScan
+from framekiln.kernels.gdn.types import EPS, Chunk
 
 DEVICE = harness.DEVICE
 HEADS, SIZE, FRAMES, ROWS, COLUMNS = 20, 112, 4, 22, 40
@@ -141,14 +141,14 @@ def chunk_figures(rounds: int) -> dict[str, float]:
         copies = [copy.copy(before) for _ in range(rounds + 1)]
         for each in copies:
             each.state = copy.deepcopy(before.state)
-        return lambda: copies.pop().advance(latent)
+        return lambda: copies.pop().train_step(latent)
 
     cases, figures = {}, {}
     for index, span in enumerate(chunks(count)):
         latent = noise[:, :, span.start : span.stop]
         if index in (EARLY, LATE):
             cases[f"chunk_{index}_seconds"] = replay(walk, latent)
-        walk.advance(latent)
+        walk.train_step(latent)
         if index in (EARLY, LATE):
             figures[f"chunk_{index}_state_bytes"] = walk.nbytes
     return harness.interleaved(cases, rounds) | figures

@@ -9,10 +9,10 @@ from harness import DEVICE
 from safetensors.torch import save_file
 from torch import nn
 
-from framekiln.core.families.component import Component
-from framekiln.core.families.model import Model
+from framekiln.core.devices import pick_dtype
 from framekiln.core.families.opening import open_model
-from framekiln.core.families.precision import pick_dtype
+from framekiln.core.model.component import Component
+from framekiln.core.model.model import Model
 from framekiln.core.weights.checkpoint import Checkpoint
 
 DTYPE = pick_dtype("auto", DEVICE)
@@ -50,7 +50,7 @@ def as_ours(tiny: str, nets: dict[str, Any], folder: Path, dtype: torch.dtype = 
     tensors = {key: torch.cat([parts[n] for n in sorted(parts)]).to("cpu", dtype) for key, parts in rows.items()}
     save_file(tensors, file := folder / f"{tiny}.safetensors")
     parts = {role: model.family.parts[role].from_file(Checkpoint.open(file)) for role in nets}
-    components = {role: Component(blueprint) for role, blueprint in parts.items() if blueprint}
+    components = {role: Component(spec) for role, spec in parts.items() if spec}
     return replace(model, components={"vae": model.components["vae"], **components})
 
 

@@ -9,10 +9,10 @@ from harness import DEVICE
 from models import DTYPE
 from torch import Tensor, nn
 
-from framekiln.core.families.base import Loaded
-from framekiln.core.families.model import Model
-from framekiln.core.train.adapter import attached
-from framekiln.core.train.settings import TrainSettings
+from framekiln.core.model.base import Loaded
+from framekiln.core.model.model import Model
+from framekiln.core.settings.train import TrainSettings
+from framekiln.core.train.adapter.adapter import attached
 
 TOLERANCE = 1e-4 if torch.float32 == DTYPE else 5e-2
 """Relative error between two exact paths."""

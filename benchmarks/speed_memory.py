@@ -17,9 +17,9 @@ from peers import TOLERANCE
 from torch import nn
 from torch.nn import functional
 
-from framekiln.core.accel.settings import AccelSettings
-from framekiln.core.families.component import Component
+from framekiln.core.model.component import Component
 from framekiln.core.report import Report
+from framekiln.core.settings.accel import AccelSettings
 
 BLOCKS = 3
 """Of 28. The fewer, the more the time embedding, which is never quantized, weighs in `int8_weight_ratio`."""
@@ -56,7 +56,7 @@ def main(folder: Path, stack: ExitStack) -> None:
     steps: dict[str, Callable[[], Any]] = {"diffusers": lambda: stock["dit"](padded.to(DTYPE), sigma, context).sample}
     weights = {"diffusers": weight_bytes(stock["dit"])}
     for name, settings in CASES.items():
-        own = {**model.components, "dit": Component(model.blueprint("dit"))}
+        own = {**model.components, "dit": Component(model.spec("dit"))}
         variant, report = replace(model, components=own, accel=AccelSettings(**settings)), Report()
         # Staged as for training, a model gets the exact savings without the CPU's faster products.
         loaded = stack.enter_context(variant.use(["dit", "adapter"], DEVICE, report=report, training=name == "savings"))
@@ -70,7 +70,7 @@ def main(folder: Path, stack: ExitStack) -> None:
             print(f"{name}: {feature} was not used, {why}", file=sys.stderr)
         assert "compile" not in report.not_engaged, f"{name} would be timed without its compiler"
     if native := stack.enter_context(host(folder)):
-        native.call("load", file=str(model.blueprint("dit").checkpoint.path), blocks=BLOCKS)
+        native.call("load", file=str(model.spec("dit").checkpoint.path), blocks=BLOCKS)
         native.call("prepare", latent=latent.cpu(), time=sigma.cpu(), text=states, t5_ids=ids)
         steps["native"] = partial(native.call, "forward")
 

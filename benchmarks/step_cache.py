@@ -16,20 +16,20 @@ from harness import DEVICE, finish, interleaved
 from models import anima_prompt, as_ours, stock_anima
 from native import Host, host
 
-from framekiln.core.accel.settings import METHODS, StepCacheSettings
+from framekiln.core import schedule
 from framekiln.core.accel.step_cache.run import StepCacheRun
-from framekiln.core.families import vae
-from framekiln.core.families.model import Model
 from framekiln.core.families.opening import open_model
-from framekiln.core.families.options import VaeOptions
-from framekiln.core.pictures import Series, chart, labelled_rows, save_png
+from framekiln.core.media.charts import Series, chart, labelled_rows, save_png
+from framekiln.core.model import vae
+from framekiln.core.model.model import Model
 from framekiln.core.progress import silent
 from framekiln.core.report import Report
-from framekiln.core.sample import schedule
 from framekiln.core.sample.conditions import encode_conditions
 from framekiln.core.sample.measure import psnr
-from framekiln.core.sample.request import Request
 from framekiln.core.sample.sampler import Result, sample
+from framekiln.core.settings.accel import METHODS, StepCacheSettings
+from framekiln.core.settings.model import VaeOptions
+from framekiln.core.settings.request import Request
 
 CALIBRATION = {"tiny-anima": "a red circle", "tiny-hunyuan15": "a red circle moving left"}
 PROMPTS = {
@@ -160,7 +160,7 @@ def plot(trials: list[Trial], path: Path) -> None:
 
 def _single_file(model: Model, folder: Path) -> str:
     with model.use(["dit"], torch.device("cpu"), precision="fp32") as loaded:
-        return str(as_ours(model.name, dict(loaded.nets), folder, torch.float32).blueprint("dit").checkpoint.path)
+        return str(as_ours(model.name, dict(loaded.nets), folder, torch.float32).spec("dit").checkpoint.path)
 
 
 def main(folder: Path) -> None:

@@ -47,7 +47,7 @@ def main(folder: Path) -> None:
         with torch.no_grad():
             errors = {"error": relative_error(ours(), theirs())}
             if native:
-                native.call("load", file=str(model.blueprint("dit").checkpoint.path))
+                native.call("load", file=str(model.spec("dit").checkpoint.path))
                 native.call("prepare", latent=padded.cpu(), time=sigma.cpu() * 1000, text=text[:, :VALID_TEXT].cpu())
                 cases["native"] = lambda: native.call("forward")
                 errors["native_error"] = relative_error(ours().cpu(), cases["native"]())

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GateStatus:
     name: str
     how: str | None
     """How the fast path ran. None if it never did."""
@@ -49,9 +49,9 @@ class Gate(Generic[Result]):
         self._why_not: str | None = None
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> GateStatus:
         check = "bit for bit" if self._tolerance is None else f"to {self._tolerance:g}"
-        return Outcome(self.name, f"checked against its reference {check}" if self._ran else None, self._why_not)
+        return GateStatus(self.name, f"checked against its reference {check}" if self._ran else None, self._why_not)
 
     def __call__(self, *args: Any) -> Result:
         why_not = self._failure or (self._obstacle(*args) if self._obstacle is not None else None)

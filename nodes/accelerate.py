@@ -5,7 +5,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.accel.settings import (
+from ..core.report import printable
+from ..core.requirements import MODELS
+from ..core.settings.accel import (
     BACKENDS,
     CFG_PARALLEL,
     MEMORY_PRESETS,
@@ -15,8 +17,6 @@ from ..core.accel.settings import (
     VAE_QUANTIZATIONS,
     AccelSettings,
 )
-from ..core.report import printable
-from ..core.requirements import MODELS
 from .common import CATEGORY, KilnModel, advanced, choice, model_input, report_output
 from .host import folders
 from .host.display import shown
@@ -96,8 +96,8 @@ class SaveQuantized(io.ComfyNode):
     def execute(cls, model: Any, format: str, name: str) -> io.NodeOutput:
         stem = name.strip().removesuffix(".safetensors") or f"{model.name}-{format}"
         with job(*MODELS) as bar:
-            from ..core.families.export import save_quantized
             from ..core.files import unused_name
+            from ..core.model.export import save_quantized
 
             file = folders.named(folders.saved_models(), f"{stem}.safetensors", "name")
             file = unused_name(file.parent, file.stem, ".safetensors") if file.exists() else file

@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.families.options import VAE_PRECISIONS, VaeOptions
+from ..core.settings.model import VAE_PRECISIONS, VaeOptions
 
 CATEGORY = "framekiln"
 NONE = "none"

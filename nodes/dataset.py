@@ -5,11 +5,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.cache.settings import CacheSettings, default_name
-from ..core.data.types import FRAME_EXTRACTIONS, DatasetOptions, MediaSpec
 from ..core.errors import KilnError
 from ..core.report import printable
 from ..core.requirements import MEDIA, MODELS
+from ..core.settings.cache import CacheSettings, default_name
+from ..core.settings.dataset import FRAME_EXTRACTIONS, DatasetOptions, MediaSpec
 from .common import (
     CATEGORY,
     KilnCache,

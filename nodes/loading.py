@@ -5,8 +5,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..core.errors import KilnError
-from ..core.families.options import PRECISIONS
 from ..core.requirements import MODELS
+from ..core.settings.model import PRECISIONS
 from .common import CATEGORY, NONE, KilnModel, choice, model_input, report_output
 from .host import folders
 from .host.display import shown

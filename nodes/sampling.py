@@ -7,7 +7,7 @@ from comfy_api.latest import io
 from ..core.limits import MAX_SEED
 from ..core.report import printable
 from ..core.requirements import MEDIA, MODELS
-from ..core.sample.request import MAX_SIDE, SIZE_STEP, SOLVER_NAMES, Request
+from ..core.settings.request import MAX_SIDE, SIZE_STEP, SOLVER_NAMES, Request
 from .common import CATEGORY, advanced, choice, model_input, report_output, take_vae_options, unset_zeros, vae_inputs
 from .host import folders
 from .host.display import from_tensor, shown

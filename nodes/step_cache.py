@@ -5,8 +5,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.accel.settings import METHODS, PRESETS, TABLE_OWN, StepCacheSettings
 from ..core.accel.step_cache.published import tables
+from ..core.settings.accel import METHODS, PRESETS, TABLE_OWN, StepCacheSettings
 from .common import CATEGORY, KilnModel, advanced, choice
 
 

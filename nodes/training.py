@@ -11,8 +11,8 @@ from ..core.errors import KilnError
 from ..core.limits import MAX_SEED
 from ..core.report import printable
 from ..core.requirements import TRAINING
-from ..core.sample.request import MAX_SIDE, SIZE_STEP
-from ..core.train.settings import (
+from ..core.settings.request import MAX_SIDE, SIZE_STEP
+from ..core.settings.train import (
     ADAPTERS,
     LOSS_WEIGHTINGS,
     MAX_STEPS,
@@ -29,7 +29,7 @@ from .host.job import device_job
 
 if TYPE_CHECKING:
     from ..core.report import Report
-    from ..core.train.run import Run
+    from ..core.train.run.folder import Run
 
 live.add_route()
 
@@ -164,7 +164,7 @@ class TrainLora(io.ComfyNode):
             from ..core.report import Report
             from ..core.train.loop import train
             from ..core.train.plan import plan_run
-            from ..core.train.run import WRITTEN_THROUGH, run_for_data
+            from ..core.train.run.folder import WRITTEN_THROUGH, run_for_data
 
             folder, report = folders.named(folders.runs(), run_name, "run name", WRITTEN_THROUGH), Report()
             plan_run(model, settings)  # Refuses what it must before anything is encoded.
@@ -188,10 +188,10 @@ def _start_file(name: str | None) -> Path | None:
 
 
 def _outputs(model: Any, run: "Run", settings: TrainSettings, report: "Report") -> io.NodeOutput:
-    from ..core.pictures import save_png
-    from ..core.train.plot import loss_plot, notice
+    from ..core.media.charts import save_png
     from ..core.train.previews import latest_previews, preview_frames
-    from ..core.train.run import best_validation
+    from ..core.train.run.folder import best_validation
+    from ..core.train.run.plot import loss_plot, notice
     from ..core.weights.checkpoint import Checkpoint
 
     events, file = run.events(), Checkpoint.open(run.lora)

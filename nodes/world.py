@@ -6,11 +6,11 @@ import torch
 from comfy_api.latest import io
 
 from ..core.errors import KilnError
-from ..core.families.sana_wm import settings as world
 from ..core.limits import MAX_SEED
 from ..core.report import printable
 from ..core.requirements import MEDIA, MODELS
-from ..core.sample.world_request import WorldRequest
+from ..core.settings import sana_wm as world
+from ..core.world.request import WorldRequest
 from .common import CATEGORY, advanced, choice, model_input, report_output, unset_zeros
 from .host import folders
 from .host.display import from_tensor, shown, to_tensor
@@ -60,7 +60,8 @@ class CameraPath(io.ComfyNode):
     @classmethod
     def execute(cls, actions: str, fov: float, pose_file: str = "", **keyboard: Any) -> io.NodeOutput:
         with job("numpy", "pillow"):
-            from ..core.families.sana_wm import camera, plot
+            from ..core.families.sana_wm.camera import path as camera
+            from ..core.families.sana_wm.camera import plot
 
             if pose_file.strip():
                 path = camera.CameraPath.from_file(folders.data_path(pose_file), fov)
@@ -111,9 +112,9 @@ class WorldSampler(io.ComfyNode):
         inputs |= {name: None for name in ("mode", "dialect") if inputs.get(name) == _AUTO}
         request = WorldRequest(**inputs)
         with device_job(*MEDIA, *MODELS) as (device, bar):
-            from ..core.pictures import to_image
-            from ..core.sample.world import walk
-            from ..core.sample.world_plan import plan_walk
+            from ..core.media.charts import to_image
+            from ..core.world.plan import plan_walk
+            from ..core.world.walk import walk
 
             plan = plan_walk(model, request, from_tensor(image), camera, device)
             video, done = _empty_video(plan.job.frames, plan.job.settings), 0

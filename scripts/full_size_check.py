@@ -19,11 +19,11 @@ from stock_files import random_layout
 
 from framekiln.core.families.opening import open_model
 from framekiln.core.report import Report
-from framekiln.core.sample.request import Request
 from framekiln.core.sample.sampler import sample
+from framekiln.core.settings.request import Request
+from framekiln.core.settings.train import TrainSettings
 from framekiln.core.train.loop import train
-from framekiln.core.train.run import Run
-from framekiln.core.train.settings import TrainSettings
+from framekiln.core.train.run.folder import Run
 
 PROMPT = "a red circle"
 

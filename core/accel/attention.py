@@ -43,7 +43,7 @@ def _sage(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 KERNELS: dict[str, Kernel] = {"cudnn": _cudnn, "flash": _flash, "sage": _sage}
 
 
-def objection(backend: str, hardware: Hardware, dtype: torch.dtype, training: bool) -> str | None:
+def unsupported_reason(backend: str, hardware: Hardware, dtype: torch.dtype, training: bool) -> str | None:
     """Why a backend cannot run, from the description alone."""
     if hardware.capability < (8, 0):
         return f"it needs an NVIDIA card from the RTX 30 series on, and this is {hardware}"
@@ -59,11 +59,13 @@ def objection(backend: str, hardware: Hardware, dtype: torch.dtype, training: bo
 def choose(asked: str, hardware: Hardware, dtype: torch.dtype, training: bool, report: Report) -> Kernel | None:
     """None is PyTorch's own choice. `auto` trains with that, as cuDNN plans anew for every shape."""
     backend = (
-        ("sdpa" if training or objection("cudnn", hardware, dtype, training) else "cudnn") if asked == "auto" else asked
+        ("sdpa" if training or unsupported_reason("cudnn", hardware, dtype, training) else "cudnn")
+        if asked == "auto"
+        else asked
     )
     where = f"attention on {hardware.device}"
     if backend != "sdpa":
-        why = objection(backend, hardware, dtype, training) or _probe(
+        why = unsupported_reason(backend, hardware, dtype, training) or _probe(
             KERNELS[backend], hardware.device, dtype, training
         )
         if why is None:

@@ -40,7 +40,7 @@ def offloaded(net: nn.Module, count: int, device: torch.device, report: Report, 
     """Moves all of `net`, which is on the CPU, to `device` but for `count` blocks. Yields how many those are."""
     blocks = blocks_of(net)
     chosen = [blocks[place] for place in spread(len(blocks), count)]
-    courier = _Courier([_slots(block) for block in chosen], device)
+    courier = _BlockPrefetcher([_slots(block) for block in chosen], device)
     waiting = {id(table) for slots in courier.slots for table, _ in slots}
     with torch.inference_mode(False):
         for table, name in _slots(net):
@@ -55,7 +55,7 @@ def offloaded(net: nn.Module, count: int, device: torch.device, report: Report, 
         courier.close()
 
 
-class _Courier:
+class _BlockPrefetcher:
     def __init__(self, slots: Sequence[list[_Slot]], device: torch.device) -> None:
         self.slots, self._device = slots, device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ..settings.accel import AccelSettings
 from .hardware import Hardware
-from .settings import AccelSettings
 
 
 def choose_second(

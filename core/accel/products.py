@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..weights.narrow import Product, to_8_bits
+from ..weights.quantized import QuantizedMatmul, to_8_bits
 from .hardware import Hardware
 
 MIN_ROWS = 32
@@ -59,7 +59,7 @@ def fp8_product(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor | Non
     return (rows if scale is None else rows.mul_(scale.reshape(1, -1))).to(x.dtype)
 
 
-def int8_route(hardware: Hardware) -> Product | None:
+def int8_route(hardware: Hardware) -> QuantizedMatmul | None:
     """None where int8 can only save memory."""
     if hardware.device.type == "cpu":
         instructions = torch.backends.cpu.get_cpu_capability()

@@ -8,14 +8,14 @@ from torch import nn
 from torch.nn import functional
 
 from ..errors import KilnError, brief
-from ..weights import narrow
-from ..weights.blueprint import Blueprint
-from ..weights.narrow import Narrow, Product
+from ..weights import quantized
+from ..weights.quantized import QuantizedMatmul, QuantizedWeight
+from ..weights.spec import NetworkSpec
 from ..weights.stored_formats import FP8
 from . import products
 from .hardware import Hardware
 
-BYTES_PER_VALUE = {"int8": 1.0, "fp8_storage": 1.0, "fp8_compute": 1.0, "int4": 0.5 + 4 / narrow.INT4_GROUP}
+BYTES_PER_VALUE = {"int8": 1.0, "fp8_storage": 1.0, "fp8_compute": 1.0, "int4": 0.5 + 4 / quantized.INT4_GROUP}
 _LARGE_VAE_VALUES = 500_000_000
 _PROBE_ERROR = 0.08
 """fp8 activations alone are off by about 3%. A broken kernel is off by about 100%."""
@@ -27,11 +27,11 @@ class Quantizable:
     """Regular expressions for a network's layers. All others are sensitive, and keep the file's precision."""
 
     main: str
-    gentle: str = "(?!)"
+    sensitive: str = "(?!)"
     """Large but delicate, such as modulation: never below 8 bits, and their inputs are never rounded."""
 
     def is_gentle(self, path: str) -> bool:
-        return re.fullmatch(self.gentle, path) is not None
+        return re.fullmatch(self.sensitive, path) is not None
 
     def scheme_of(self, path: str, layer: nn.Module, scheme: str) -> str | None:
         if not isinstance(layer, _LAYERS):
@@ -54,20 +54,16 @@ def candidates(kind: str, hardware: Hardware, values: int) -> list[str]:
     return ["int8"] if hardware.capability >= (8, 0) or hardware.device.type == "cpu" else [storage]
 
 
-def choose(
-    asked: str, kind: str, blueprint: Blueprint, hardware: Hardware, dtype: torch.dtype
-) -> tuple[str | None, str]:
+def choose(asked: str, kind: str, spec: NetworkSpec, hardware: Hardware, dtype: torch.dtype) -> tuple[str | None, str]:
     """The scheme, or None and why. Nothing is loaded yet, so `auto` may still settle for dense weights."""
     if asked == "off":
         return None, ""
-    values, reasons = sum(parameter.numel() for parameter in blueprint.skeleton.parameters()), []
+    values, reasons = sum(parameter.numel() for parameter in spec.skeleton.parameters()), []
     for scheme in candidates(kind, hardware, values) if asked == "auto" else [asked]:
         if (reason := _trial(scheme, hardware, dtype)) is None:
             return scheme, ""
         if asked != "auto":
-            raise KilnError(
-                f"The {blueprint.title} cannot be {asked} on {hardware}, as {reason}: choose auto or another."
-            )
+            raise KilnError(f"The {spec.title} cannot be {asked} on {hardware}, as {reason}: choose auto or another.")
         reasons.append(f"{scheme} failed, as {reason}")
     return None, "; ".join(reasons) or f"auto keeps this {kind} as it is"
 
@@ -78,7 +74,7 @@ def _trial(scheme: str, hardware: Hardware, dtype: torch.dtype) -> str | None:
     try:
         layer = nn.Linear(64, 64, bias=False, device="meta")
         weight = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).to(hardware.device)
-        Converter(scheme, Quantizable(""), hardware, dtype)("", layer, Narrow(weight, None))
+        Converter(scheme, Quantizable(""), hardware, dtype)("", layer, QuantizedWeight(weight, None))
         _probe(layer)
     except Exception as error:
         return f"a trial layer failed ({brief(error)})"
@@ -92,19 +88,19 @@ class Converter:
     hardware: Hardware
     dtype: torch.dtype
 
-    def __call__(self, path: str, layer: nn.Module, stored: Narrow) -> bool:
+    def __call__(self, path: str, layer: nn.Module, stored: QuantizedWeight) -> bool:
         scheme = self.layers.scheme_of(path, layer, self.scheme)
         if scheme is None:
             # A 16-bit weight needn't take 32 bits just because the arithmetic does.
             keep = type(layer) is nn.Linear and stored.values.itemsize == 2 < self.dtype.itemsize
             if keep:
-                narrow.adopt(layer, stored, self.dtype)
+                quantized.set_quantized_weight(layer, stored, self.dtype)
             return keep
         product = None if self.layers.is_gentle(path) else self.product()
-        narrow.adopt(layer, encoded(stored, scheme), self.dtype, product)
+        quantized.set_quantized_weight(layer, encoded(stored, scheme), self.dtype, product)
         return True
 
-    def product(self) -> Product | None:
+    def product(self) -> QuantizedMatmul | None:
         if self.scheme == "fp8_compute":
             return products.fp8_product
         return products.int8_route(self.hardware) if self.scheme == "int8" else None
@@ -113,30 +109,30 @@ class Converter:
         """Every chosen layer is converted, none has a hook, and one of each shape gives the right product."""
         probed = set()
         for path, layer in net.named_modules():
-            if self.layers.scheme_of(path, layer, self.scheme) and not narrow.is_narrow(layer):
+            if self.layers.scheme_of(path, layer, self.scheme) and not quantized.is_quantized(layer):
                 raise ValueError(f"{path} was left dense")
             if layer._forward_pre_hooks or layer._forward_hooks or hasattr(layer, "_diffusers_hook"):
                 raise ValueError(f"a hook was left on {path}")
-            if isinstance(layer, narrow.NarrowLinear) and layer.product and layer.dense_shape not in probed:
+            if isinstance(layer, quantized.QuantizedLinear) and layer.product and layer.dense_shape not in probed:
                 probed.add(layer.dense_shape)
                 _probe(layer, self.hardware.device)
 
 
-def encoded(stored: Narrow, scheme: str) -> Narrow:
+def encoded(stored: QuantizedWeight, scheme: str) -> QuantizedWeight:
     """A weight that the file already holds in this format is not rounded a second time."""
     have = stored.values.dtype
     if have in {"int8": [torch.int8], "fp8_storage": FP8, "fp8_compute": FP8[:1]}.get(scheme, ()):
         return stored
-    weight = stored.widened(stored.values.shape, torch.float32) if have.itemsize == 1 else stored.values
+    weight = stored.dequantize(stored.values.shape, torch.float32) if have.itemsize == 1 else stored.values
     if scheme == "int4":
-        return narrow.to_4_bits(weight)
-    return narrow.to_8_bits(weight, torch.int8 if scheme == "int8" else torch.float8_e4m3fn)
+        return quantized.to_4_bits(weight)
+    return quantized.to_8_bits(weight, torch.int8 if scheme == "int8" else torch.float8_e4m3fn)
 
 
 @torch.no_grad()
 def _probe(layer: nn.Module, device: torch.device | None = None) -> None:
     """A real forward, long and short, with a row of zeros as padding has."""
-    assert isinstance(layer, narrow.NarrowLinear)
+    assert isinstance(layer, quantized.QuantizedLinear)
     home = layer.weight.device
     layer.to(device or home)
     for rows in (2 * products.MIN_ROWS, 3):
@@ -144,7 +140,7 @@ def _probe(layer: nn.Module, device: torch.device | None = None) -> None:
         x = x.to(layer.weight.device, layer.compute_dtype).index_fill_(
             0, torch.tensor(1, device=layer.weight.device), 0
         )
-        expected = functional.linear(x, narrow.dense_weight(layer), layer.bias).float()
+        expected = functional.linear(x, quantized.dense_weight(layer), layer.bias).float()
         if not (layer(x).float() - expected).norm() <= _PROBE_ERROR * expected.norm():
             raise ArithmeticError("its product was wrong or not finite")
     layer.to(home)

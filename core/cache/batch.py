@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..families.base import Tensors
-from .index import Cache, Entry
+from ..model.base import Tensors
+from .index import Cache, CacheEntry
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class BatchReader:
         self._held: dict[str, Tensors] | None = {} if in_memory else None
 
     def read(
-        self, entries: Sequence[Entry], rng: random.Random, dropout: float = 0.0, epoch: int | None = None
+        self, entries: Sequence[CacheEntry], rng: random.Random, dropout: float = 0.0, epoch: int | None = None
     ) -> Batch:
         """`rng` picks each item's mirror image, caption variant and dropout. Without an epoch no caption drops."""
         latents, conditions, weights = [], [], []

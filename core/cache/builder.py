@@ -7,21 +7,21 @@ from pathlib import Path
 
 import torch
 
-from ..data.roots import ANYWHERE, Roots
 from ..data.types import Dataset
 from ..errors import KilnError
-from ..families.base import Loaded, Tensors
-from ..families.memory import with_room_for_text
-from ..families.model import Model
-from ..families.options import VaeOptions
-from ..prefetch import prefetched
+from ..model.base import Loaded, Tensors
+from ..model.memory import with_room_for_text
+from ..model.model import Model
+from ..paths import ANYWHERE, Roots
 from ..progress import Progress, silent
 from ..report import Report
+from ..settings.cache import CacheSettings
+from ..settings.model import VaeOptions
+from ..threads import prefetched
 from . import encoding
 from .foreign import import_entries
 from .index import Cache, index
-from .jobs import Job, missing
-from .settings import CacheSettings
+from .pending import PendingEntry, missing
 from .store import KINDS, Store
 
 _DECODED_AHEAD_BYTES = 1 << 28
@@ -66,7 +66,7 @@ def build_cache(
 
 
 def _encode_texts(
-    model: Model, cache: Cache, jobs: list[Job], device: torch.device, progress: Progress, report: Report
+    model: Model, cache: Cache, jobs: list[PendingEntry], device: torch.device, progress: Progress, report: Report
 ) -> None:
     if jobs:
         model = with_room_for_text(model, device)
@@ -79,7 +79,7 @@ def _encode_texts(
 def _encode_pixels(
     model: Model,
     cache: Cache,
-    jobs: list[Job],
+    jobs: list[PendingEntry],
     roles: Sequence[str],
     entry: Callable[[Model, Loaded, torch.Tensor, VaeOptions], Tensors],
     device: torch.device,
@@ -104,7 +104,7 @@ def _encode_pixels(
             _store(cache, job, entry(model, loaded, pixels, options), "VAE")
 
 
-def _store(cache: Cache, job: Job, tensors: Tensors, encoder: str) -> None:
+def _store(cache: Cache, job: PendingEntry, tensors: Tensors, encoder: str) -> None:
     try:
         cache.store.write(job.key, tensors)
     except FloatingPointError:

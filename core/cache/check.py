@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ..data.batches import plan_batches
 from ..errors import KilnError
-from ..families import vae
-from ..families.base import Tensors
-from ..families.model import Model
-from ..pictures import labelled_rows, to_image
+from ..media.charts import labelled_rows, to_image
+from ..model import vae
+from ..model.base import Tensors
+from ..model.model import Model
 from ..progress import Progress, silent
 from . import encoding
 from .batch import BatchReader
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Stage:
+class CheckResult:
     problems: list[str] = field(default_factory=list)
     facts: list[str] = field(default_factory=list)
     skipped: bool = False
@@ -45,7 +45,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Verdict:
-    stages: dict[str, Stage]
+    stages: dict[str, CheckResult]
     sheet: Image.Image
     """Decoded latents under their sources."""
 
@@ -66,12 +66,12 @@ def check_cache(
 ) -> Verdict:
     """Changes no entry."""
     checker = _Checker(model, cache, device, progress)
-    checks: dict[str, Callable[[Stage], None]] = {
+    checks: dict[str, Callable[[CheckResult], None]] = {
         "latents": checker.latents,
         "text": checker.text,
         "batch": checker.batch,
     }
-    results = {name: Stage(skipped=name not in stages) for name in STAGES}
+    results = {name: CheckResult(skipped=name not in stages) for name in STAGES}
     for name, stage in results.items():
         if not stage.skipped:
             checks[name](stage)
@@ -85,7 +85,7 @@ class _Checker:
         self.sources: list[Image.Image] = []
         self.decoded: list[Image.Image] = []
 
-    def latents(self, stage: Stage) -> None:
+    def latents(self, stage: CheckResult) -> None:
         model, options, sound = self.model, self.cache.settings.vae, []
         for done, entry in enumerate(self.cache.entries):
             self.progress("Checking latents", done, len(self.cache.entries))
@@ -115,7 +115,7 @@ class _Checker:
                 f"{len(scores)} decoded, at {min(scores):.1f} to {max(scores):.1f} dB PSNR to their sources."
             )
 
-    def text(self, stage: Stage) -> None:
+    def text(self, stage: CheckResult) -> None:
         texts = {self.cache.empty_text: ("", "the empty caption, which dropout uses")}
         for entry in self.cache.entries:
             for key, text in zip(entry.texts, entry.item.variants, strict=True):
@@ -138,7 +138,7 @@ class _Checker:
                 self._compare(stage, name, self.cache.store.read(key), encoding.text_entry(self.model, loaded, text))
         stage.facts.append(f"{len(sound)} captions of {min(lengths)} to {max(lengths)} tokens, the empty one included.")
 
-    def batch(self, stage: Stage) -> None:
+    def batch(self, stage: CheckResult) -> None:
         entries = self.cache.entries
         chosen = [entries[index] for index in max(plan_batches([entry.item for entry in entries], 0, 0), key=len)]
         item, family = chosen[0].item, self.model.family
@@ -147,11 +147,11 @@ class _Checker:
         except (KilnError, RuntimeError, KeyError) as error:
             stage.problems.append(f"The batch with {item.path.name} could not be built: {error}")
             return
-        shape = (len(chosen), *family.latent_shape(self.model.blueprint("vae"), item.frames, *item.bucket[::-1]))
+        shape = (len(chosen), *family.latent_shape(self.model.spec("vae"), item.frames, *item.bucket[::-1]))
         if batch.latents.shape != shape:
             stage.problems.append(f"{item.path.name}: latents are {list(batch.latents.shape)}, not {list(shape)}.")
         for path, condition, weights in zip(batch.paths, batch.conditions, batch.weights, strict=True):
-            for name, width in family.condition_widths(self.model.blueprints).items():
+            for name, width in family.condition_widths(self.model.specs).items():
                 if name in condition and condition[name].shape[1:] != (width,):
                     stage.problems.append(
                         f"{path.name}: its {name} are {list(condition[name].shape)}, not {width} wide."
@@ -164,7 +164,7 @@ class _Checker:
             f"Latents {list(batch.latents.shape)} with {', '.join(batch.conditions[0])}, from the cache alone."
         )
 
-    def _read(self, stage: Stage, key: str, name: str) -> Tensors | None:
+    def _read(self, stage: CheckResult, key: str, name: str) -> Tensors | None:
         try:
             tensors = self.cache.store.read(key)
         except KilnError:
@@ -177,7 +177,7 @@ class _Checker:
             return None
         return tensors
 
-    def _compare(self, stage: Stage, name: str, stored: Tensors, fresh: Tensors) -> bool:
+    def _compare(self, stage: CheckResult, name: str, stored: Tensors, fresh: Tensors) -> bool:
         """Against a new encoding, which also makes the trip to disk and back. False if the shapes differ."""
         with tempfile.TemporaryDirectory(dir=self.cache.store.folder) as scratch:
             store = Store(Path(scratch))

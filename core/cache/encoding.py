@@ -7,10 +7,10 @@ from torch.nn import functional
 
 from ..data.pixels import load_mask, load_pixels
 from ..data.types import Item
-from ..families import vae
-from ..families.base import Loaded, Tensors
-from ..families.model import Model
-from ..families.options import VaeOptions
+from ..model import vae
+from ..model.base import Loaded, Tensors
+from ..model.model import Model
+from ..settings.model import VaeOptions
 
 
 def item_pixels(item: Item, flipped: bool) -> Tensor:
@@ -37,7 +37,7 @@ def start_entry(model: Model, loaded: Loaded, pixels: Tensor, options: VaeOption
 def mask_entry(model: Model, item: Item, flipped: bool) -> Tensors:
     """Loss weights, one per latent cell."""
     mask = torch.from_numpy(np.array(load_mask(item))).float()[None] / 255
-    cells = model.family.latent_shape(model.blueprint("vae"), 1, *mask.shape[1:])[2:]
+    cells = model.family.latent_shape(model.spec("vae"), 1, *mask.shape[1:])[2:]
     return {"weights": functional.adaptive_avg_pool2d(mask.flip(-1) if flipped else mask, cells)[0]}
 
 

@@ -2,18 +2,18 @@
 
 from collections import Counter
 
-from ..data.roots import Roots
 from ..data.types import Item
-from ..families.base import ForeignCache, StaleError, Tensors
-from ..families.model import Model
+from ..model.base import ForeignCache, StaleError, Tensors
+from ..model.model import Model
+from ..paths import Roots
 from ..progress import Progress
 from .encoding import compact
 from .index import Cache
-from .jobs import Job
+from .pending import PendingEntry
 
 
 def import_entries(
-    model: Model, cache: Cache, jobs: list[Job], roots: Roots, progress: Progress
+    model: Model, cache: Cache, jobs: list[PendingEntry], roots: Roots, progress: Progress
 ) -> tuple[set[str], list[str]]:
     """Returns the keys that were filled, and a note for each file that was passed over."""
     if model.family.foreign_cache is None:
@@ -38,8 +38,8 @@ def import_entries(
     return filled, [*notes, *([] if filled or notes or not jobs else ["Found no other trainer's cache to import."])]
 
 
-def _read(model: Model, reader: ForeignCache, job: Job, item: Item) -> Tensors | None:
-    shape = model.family.latent_shape(model.blueprint("vae"), item.frames, item.bucket[1], item.bucket[0])
+def _read(model: Model, reader: ForeignCache, job: PendingEntry, item: Item) -> Tensors | None:
+    shape = model.family.latent_shape(model.spec("vae"), item.frames, item.bucket[1], item.bucket[0])
     if job.kind == "latents" and (latent := reader.latent(item, job.flipped)) is not None:
         if latent.shape != shape:
             raise StaleError(f"its cached latent is {list(latent.shape)} where this bucket needs {list(shape)}")
@@ -54,7 +54,7 @@ def _read(model: Model, reader: ForeignCache, job: Job, item: Item) -> Tensors |
 
 
 def _fitting(model: Model, tensors: Tensors) -> Tensors:
-    for name, width in model.family.condition_widths(model.blueprints).items():
+    for name, width in model.family.condition_widths(model.specs).items():
         if name in tensors and tensors[name].shape[1:] != (width,):
             raise StaleError(f"its cached {name} are {list(tensors[name].shape)} where this model needs width {width}")
     return tensors

@@ -9,14 +9,14 @@ import torch
 
 from ..data.pixels import mask_key, pixel_key
 from ..data.types import Dataset, Item
-from ..families import vae
-from ..families.model import Model
-from .settings import CacheSettings
+from ..model import vae
+from ..model.model import Model
+from ..settings.cache import CacheSettings
 from .store import Store, key_for
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """An item's keys. `latents`, `starts` and `masks` hold a second one for the mirror image, if there is one."""
 
     item: Item
@@ -31,7 +31,7 @@ class Cache:
     store: Store
     dataset: Dataset
     settings: CacheSettings
-    entries: tuple[Entry, ...]
+    entries: tuple[CacheEntry, ...]
     empty_text: str
     """The key of the empty caption, which caption dropout trains on."""
     encoded: dict[str, int] = field(default_factory=dict)
@@ -77,5 +77,5 @@ def index(model: Model, dataset: Dataset, store: Store, settings: CacheSettings,
         texts = tuple(key_for("text", text, text_encoder) for text in item.variants)
         starts = tuple(key_for("start", latent, start_encoder) for latent in latents) if start_encoder else ()
         masks = tuple(key_for("mask", mask, family.name, flip) for flip in flips) if mask else ()
-        entries.append(Entry(item, latents, texts, starts, masks))
+        entries.append(CacheEntry(item, latents, texts, starts, masks))
     return Cache(store, dataset, settings, tuple(entries), key_for("text", "", text_encoder))

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from ..progress import Progress
 from ..requirements import require
 from . import options
-from .display import Bars, Outcome
+from .display import Bars, CommandResult
 
 if TYPE_CHECKING:
     import torch
 
     from ..cache.index import Cache
-    from ..families.model import Model
+    from ..model.model import Model
     from ..train.ranks import Ranks
 
 
@@ -25,21 +25,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_cache(parser)
 
 
-def run(args: Namespace, progress: Bars) -> Outcome:
+def run(args: Namespace, progress: Bars) -> CommandResult:
     with launched(args, progress) as job:
         cache = build(args, options.runnable_model(args), job)
-    return Outcome(cache.describe(), as_json(cache)) if job.ranks.writes else Outcome("", {})
+    return CommandResult(cache.describe(), as_json(cache)) if job.ranks.is_main else CommandResult("", {})
 
 
 @dataclass(frozen=True)
-class Job:
+class Launch:
     ranks: "Ranks"
     device: "torch.device"
     progress: Progress
 
 
 @contextmanager
-def launched(args: Namespace, bars: Bars) -> Iterator[Job]:
+def launched(args: Namespace, bars: Bars) -> Iterator[Launch]:
     """Alone or under torchrun, where only the first rank shows anything.
 
     Ctrl-C or SIGTERM cancels at the next call of `progress`, so never halfway through a step or a save. A second
@@ -58,24 +58,24 @@ def launched(args: Namespace, bars: Bars) -> Iterator[Job]:
     def progress(stage: str, done: int, total: int) -> None:
         if signals:
             raise KeyboardInterrupt
-        if ranks.writes:
+        if ranks.is_main:
             bars(stage, done, total)
 
     with ExitStack() as handlers, joined(args.device) as (ranks, device):
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 handlers.callback(signal.signal, number, signal.signal(number, remember))
-        args.json = args.json and ranks.writes
-        yield Job(ranks, device, progress)
+        args.json = args.json and ranks.is_main
+        yield Launch(ranks, device, progress)
 
 
-def build(args: Namespace, model: "Model", job: Job) -> "Cache":
+def build(args: Namespace, model: "Model", job: Launch) -> "Cache":
     from ..data.report import describe
     from ..train.sharding import build_together
 
     folder, settings = options.cache_settings_from(args)
     dataset = options.dataset_from(args, model, job.progress, folder / "probes")
-    if job.ranks.writes:
+    if job.ranks.is_main:
         print(describe(dataset))  # Before the long part, while there is still time to stop it.
     return build_together(model, dataset, folder, job.device, settings, job.ranks, job.progress)
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from ..errors import KilnError
 from ..files import require_writable, unused_name
 from . import options, sample
-from .display import Bars, Outcome
+from .display import Bars, CommandResult
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,10 +16,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     sample.add_request(parser)
 
 
-def run(args: Namespace, progress: Bars) -> Outcome:
+def run(args: Namespace, progress: Bars) -> CommandResult:
     model, request = sample.prepare(args)
-    from ..families.precision import pick_device
-    from ..pictures import save_png
+    from ..devices import pick_device
+    from ..media.charts import save_png
     from ..sample.compare import calibrate, compare
     from ..sample.sampler import profile_file
 
@@ -31,8 +31,8 @@ def run(args: Namespace, progress: Bars) -> Outcome:
         raise KilnError(f"No profile was saved for {model.name}: {result.report.not_engaged['forecast']}.")
     text, fields = f"The profile is {file.path}", {"profile": str(file.path), "steps": result.steps}
     if args.no_compare:
-        return Outcome(text, fields)
+        return CommandResult(text, fields)
     comparison = compare(model, replace(request, seed=request.seed ^ 1), device, args.profiles, progress)
     save_png(picture := unused_name(out, "comparison", ".png"), comparison.picture)
     fields |= {"picture": str(picture), "presets": [asdict(trial) for trial in comparison.trials]}
-    return Outcome(f"{comparison.describe()}\n{text}\nThe comparison is {picture}", fields)
+    return CommandResult(f"{comparison.describe()}\n{text}\nThe comparison is {picture}", fields)

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from . import options
-from .display import Bars, Outcome
+from .display import Bars, CommandResult
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -11,15 +11,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--skip", action="append", default=[], choices=("latents", "text", "batch"), help="a stage")
 
 
-def run(args: Namespace, progress: Bars) -> Outcome:
+def run(args: Namespace, progress: Bars) -> CommandResult:
     model = options.runnable_model(args)
     model.family.require_training()
     from ..cache.check import STAGES, check_cache
     from ..cache.index import index
     from ..cache.store import Store
+    from ..devices import pick_device
     from ..errors import KilnError
-    from ..families.precision import pick_device
-    from ..pictures import save_png
+    from ..media.charts import save_png
 
     (folder, settings), device = options.cache_settings_from(args), pick_device(args.device)
     if not folder.is_dir():
@@ -35,4 +35,6 @@ def run(args: Namespace, progress: Bars) -> Outcome:
         "problems": {name: stage.problems for name, stage in verdict.stages.items()},
         "sheet": str(sheet),
     }
-    return Outcome(f"{verdict.describe()}\nSources and their decoded latents: {sheet}", fields, int(not verdict.passed))
+    return CommandResult(
+        f"{verdict.describe()}\nSources and their decoded latents: {sheet}", fields, int(not verdict.passed)
+    )

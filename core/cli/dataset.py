@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from . import options
-from .display import Bars, Outcome
+from .display import Bars, CommandResult
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,15 +13,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--sheet", type=options.path, metavar="PNG", help="write a contact sheet")
 
 
-def run(args: Namespace, progress: Bars) -> Outcome:
+def run(args: Namespace, progress: Bars) -> CommandResult:
     dataset = options.dataset_from(args, options.model_from(args), progress)
     from ..data import report, sheet
     from ..errors import KilnError
-    from ..pictures import save_png
+    from ..media.charts import save_png
 
     if args.sheet:
         if any(args.sheet.resolve() == item.path.resolve() for item in dataset.items):
             raise KilnError(f"{args.sheet} is one of the dataset's pictures: give the sheet another name.")
         save_png(args.sheet, sheet.contact_sheet(dataset))
     exported = report.export(dataset, args.export) if args.export else None
-    return Outcome(report.describe(dataset), report.as_json(dataset, exported))
+    return CommandResult(report.describe(dataset), report.as_json(dataset, exported))

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from ..requirements import TRAINING, require
 from . import options
-from .display import Bars, Outcome
+from .display import Bars, CommandResult
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,15 +13,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--device", default="auto")
 
 
-def run(args: Namespace, progress: Bars) -> Outcome:
+def run(args: Namespace, progress: Bars) -> CommandResult:
     require(*TRAINING)
     from ..demo.lessons import NEW_MOTION, NEW_SHAPE
     from ..demo.run import run_demo
-    from ..families.precision import pick_device
+    from ..devices import pick_device
 
     report = run_demo(NEW_MOTION if args.video else NEW_SHAPE, args.out, pick_device(args.device), progress)
     text = (
         f"'{report['concept']}' appears in {report['concept_before']:.0%} of {report['seeds']} samples before training "
         f"and {report['concept_after']:.0%} after. It took {report['seconds']:.0f} s; see {report['picture']}"
     )
-    return Outcome(text, report)
+    return CommandResult(text, report)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CommandResult:
     text: str
     fields: dict[str, Any]
     """For --json."""

@@ -6,18 +6,19 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..accel import settings as accel
-from ..cache.settings import CacheSettings, default_name
-from ..data.roots import clean_path
-from ..data.types import FRAME_EXTRACTIONS, Dataset, DatasetOptions
+from ..data.types import Dataset
 from ..errors import KilnError
-from ..families.options import PRECISIONS, TINY_MODELS, VAE_PRECISIONS, VaeOptions
+from ..paths import clean_path
 from ..progress import Progress
 from ..requirements import MEDIA, MODELS, require
-from ..train.settings import TASKS
+from ..settings import accel
+from ..settings.cache import CacheSettings, default_name
+from ..settings.dataset import FRAME_EXTRACTIONS, DatasetOptions
+from ..settings.model import PRECISIONS, TINY_MODELS, VAE_PRECISIONS, VaeOptions
+from ..settings.train import TASKS
 
 if TYPE_CHECKING:
-    from ..families.model import Model
+    from ..model.model import Model
 
 _PARTS = {
     "text_encoder": "Qwen3 for Anima, Qwen2.5-VL for HunyuanVideo 1.5",

@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..accel.settings import SAVED_FORMATS
+from ..settings.accel import SAVED_FORMATS
 from . import options
-from .display import Bars, Outcome
+from .display import Bars, CommandResult
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,11 +16,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_loras(parser, "to merge in")
 
 
-def run(args: Namespace, progress: Bars) -> Outcome:
+def run(args: Namespace, progress: Bars) -> CommandResult:
     model = options.with_loras(args, options.runnable_model(args))
-    from ..families.export import save_quantized
+    from ..model.export import save_quantized
 
     file = args.out if args.out.suffix == ".safetensors" else args.out / f"{model.name}-{args.format}.safetensors"
     layers, size = save_quantized(model, file, args.format, progress), file.stat().st_size
     fields = {"file": str(file), "format": args.format, "layers": layers, "bytes": size}
-    return Outcome(f"{file}: {layers} layers in {args.format}, {size / 1e6:,.1f} MB", fields)
+    return CommandResult(f"{file}: {layers} layers in {args.format}, {size / 1e6:,.1f} MB", fields)

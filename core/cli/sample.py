@@ -4,13 +4,13 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..accel.settings import METHODS, PRESETS, StepCacheSettings
-from ..sample.request import SOLVER_NAMES, Request
+from ..settings.accel import METHODS, PRESETS, StepCacheSettings
+from ..settings.request import SOLVER_NAMES, Request
 from . import options
-from .display import Bars, Outcome
+from .display import Bars, CommandResult
 
 if TYPE_CHECKING:
-    from ..families.model import Model
+    from ..model.model import Model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -63,10 +63,10 @@ def step_cache_from(args: Namespace) -> StepCacheSettings | None:
     return StepCacheSettings(args.step_cache or implied, **chosen)
 
 
-def run(args: Namespace, progress: Bars) -> Outcome:
+def run(args: Namespace, progress: Bars) -> CommandResult:
     step_cache = step_cache_from(args)
     model, request = prepare(args)
-    from ..families.precision import pick_device
+    from ..devices import pick_device
     from ..files import require_writable
     from ..sample.output import save_all
     from ..sample.sampler import sample
@@ -76,4 +76,4 @@ def run(args: Namespace, progress: Bars) -> Outcome:
     result = sample(model, request, pick_device(args.device), profiles=args.profiles, progress=progress)
     files = [str(file) for file in save_all(result.pixels, args.out, f"seed-{request.seed}", model.defaults.fps)]
     fields = {"files": files, "steps": result.steps, "computed_steps": result.computed_steps, "seconds": result.seconds}
-    return Outcome("\n".join([result.describe(), *files]), fields | result.report.as_json())
+    return CommandResult("\n".join([result.describe(), *files]), fields | result.report.as_json())

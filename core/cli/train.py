@@ -4,10 +4,10 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from contextlib import closing
 
 from ..requirements import TRAINING, require
-from ..train.settings import ADAPTERS, LOSS_WEIGHTINGS, OPTIMIZERS, SCHEDULES, TIMESTEP_SAMPLINGS, TrainSettings
+from ..settings.train import ADAPTERS, LOSS_WEIGHTINGS, OPTIMIZERS, SCHEDULES, TIMESTEP_SAMPLINGS, TrainSettings
 from . import cache as cache_command
 from . import options
-from .display import Bars, Outcome
+from .display import Bars, CommandResult
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,23 +64,23 @@ def add_arguments(parser: ArgumentParser) -> None:
         add(f"--preview-{size}", type=int, metavar="N", help="default: that of the commonest bucket")
 
 
-def run(args: Namespace, progress: Bars) -> Outcome:
+def run(args: Namespace, progress: Bars) -> CommandResult:
     args.preview_prompts = tuple(args.preview_prompts or ())
     settings = TrainSettings(**options.given(args, TrainSettings))
     with cache_command.launched(args, progress) as job:
         model = options.runnable_model(args)
         require(*TRAINING)
-        from ..pictures import save_png
+        from ..media.charts import save_png
         from ..report import Report
         from ..train.loop import train
         from ..train.plan import plan_run
-        from ..train.plot import loss_plot
-        from ..train.run import Run, best_validation
+        from ..train.run.folder import Run, best_validation
+        from ..train.run.plot import loss_plot
 
         # Only to learn before encoding anything that the settings and the folder will do.
         plan_run(model, settings, job.ranks.count)
         folder, report = Run(args.run), Report()
-        if job.ranks.writes:
+        if job.ranks.is_main:
             with folder.locked():
                 folder.recorded()
         cache = cache_command.build(args, model, job)
@@ -90,8 +90,8 @@ def run(args: Namespace, progress: Bars) -> Outcome:
                     progress.annotate(f"loss {event['loss']:.4f}")
                 elif "reason" in event:
                     print(f"The preview at step {event['step']} failed. {event['reason']}")
-    if not job.ranks.writes:
-        return Outcome("", {})
+    if not job.ranks.is_main:
+        return CommandResult("", {})
     save_png(folder.plot, loss_plot(folder.events()))
     files = {
         "run": str(folder.folder),
@@ -99,4 +99,6 @@ def run(args: Namespace, progress: Bars) -> Outcome:
         "best": str(folder.best) if best_validation(folder.events()) else None,
     }
     text = "\n".join([*report.lines(), f"{settings.steps} steps; the LoRA is {folder.lora}"])
-    return Outcome(text, files | {"steps": settings.steps, **report.as_json(), "cache": cache_command.as_json(cache)})
+    return CommandResult(
+        text, files | {"steps": settings.steps, **report.as_json(), "cache": cache_command.as_json(cache)}
+    )

@@ -5,19 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..accel.settings import METHODS, PRESETS, AccelSettings
-from ..data.roots import clean_path
-from ..families.options import PRECISIONS, TINY_MODELS
-from ..families.sana_wm import settings as world
+from ..paths import clean_path
 from ..requirements import MEDIA, MODELS, require
-from ..sample.world_request import WorldRequest
+from ..settings import sana_wm as world
+from ..settings.accel import METHODS, PRESETS, AccelSettings
+from ..settings.model import PRECISIONS, TINY_MODELS
+from ..world.request import WorldRequest
 from . import options
-from .display import Bars, Outcome
+from .display import Bars, CommandResult
 from .sample import step_cache_from
 
 if TYPE_CHECKING:
-    from ..families.model import Model
-    from ..families.sana_wm.camera import CameraPath
+    from ..families.sana_wm.camera.path import CameraPath
+    from ..model.model import Model
 
 _PARTS = {
     "text_encoder": "Gemma-2 2B, which the streaming release lacks",
@@ -81,7 +81,7 @@ def _add_model(parser: ArgumentParser) -> None:
 
 
 def _camera(args: Namespace) -> "CameraPath":
-    from ..families.sana_wm.camera import CameraPath
+    from ..families.sana_wm.camera.path import CameraPath
 
     if args.poses:
         return CameraPath.from_file(args.poses, args.fov)
@@ -103,18 +103,18 @@ def _model(args: Namespace, progress: Bars) -> "Model":
     return replace(model, accel=accel, step_cache=step_cache)
 
 
-def run(args: Namespace, progress: Bars) -> Outcome:
+def run(args: Namespace, progress: Bars) -> CommandResult:
     request = WorldRequest(**options.given(args, WorldRequest))
     require(*MEDIA)
     from ..data.pixels import open_picture
-    from ..families.precision import pick_device
+    from ..devices import pick_device
     from ..files import require_writable
 
     camera, picture, device = _camera(args), open_picture(args.image), pick_device(args.device)
     require(*MODELS)
-    from ..sample.world import walk
-    from ..sample.world_output import Recording
-    from ..sample.world_plan import plan_walk
+    from ..world.output import Recording
+    from ..world.plan import plan_walk
+    from ..world.walk import walk
 
     require_writable(args.out)
     plan, result = plan_walk(_model(args, progress), request, picture, camera, device), None
@@ -128,6 +128,6 @@ def run(args: Namespace, progress: Bars) -> Outcome:
     fields = {"files": list(map(str, recording.files)), "frames": recording.frames} | plan.report.as_json()
     if result is None:
         text = f"Cancelled after {recording.frames} of {plan.job.frames} frames, which are in {recording.path}"
-        return Outcome(text, fields | {"cancelled": True}, _CANCELLED)
+        return CommandResult(text, fields | {"cancelled": True}, _CANCELLED)
     fields |= {"steps": result.steps, "computed_steps": result.computed_steps, "seconds": result.seconds}
-    return Outcome(f"{result.describe()}\n{recording.path}", fields)
+    return CommandResult(f"{result.describe()}\n{recording.path}", fields)

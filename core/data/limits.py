@@ -1,9 +1,7 @@
 """Bounds on what a dataset may ask for. All are far above real use: they exist so that absurd input fails fast."""
 
 MIN_SIDE = 16
-MAX_PIXELS = 160_000_000
 MAX_RESOLUTION = 8192
-MAX_CLIP_FRAMES = 200_000
 MAX_WINDOW_FRAMES = 10_000
 MAX_WINDOW_PIXELS = 1_000_000_000
 
@@ -12,7 +10,6 @@ MAX_CONFIG_BYTES = 1024 * 1024
 MAX_METADATA_BYTES = 256 * 1024 * 1024
 MAX_VARIANTS = 256
 
-MAX_PATH_LENGTH = 4096
 MAX_DEPTH = 32
 
 MAX_REPEATS = 100_000

@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import KilnError
+from ..media.probe import Prober
+from ..media.text import read_text
+from ..paths import ANYWHERE, Roots
 from ..progress import Progress, silent
-from .balance import Split, hold_out, match_regularisation
-from .items import Contents, ItemMaker
+from ..settings.dataset import DatasetOptions, MediaSpec
+from .items.balance import Split, hold_out, match_regularisation
+from .items.builder import Contents, ItemMaker
+from .items.probe_cache import ProbeCache
+from .items.rules import Rules, option_settings, rules_for
 from .limits import MAX_CAPTION_BYTES, MAX_EPOCH_SAMPLES, MAX_ITEMS
-from .memo import Memo
 from .notes import Notes, base_folder, count_reasons
-from .probe import Prober
-from .roots import ANYWHERE, Roots
-from .rules import Rules, option_settings, rules_for
-from .scan import File, Scanner
-from .sources import discover
-from .subsets import Subset
-from .text import read_text
-from .types import Clip, Dataset, DatasetOptions, Item, MediaSpec
+from .sources.entries import discover
+from .sources.scan import File, Scanner
+from .sources.subsets import Subset
+from .types import Clip, Dataset, Item
 
 _ITEMS_PER_REPORT = 1000
 
@@ -37,7 +38,7 @@ def load_dataset(
     scanner, notes = Scanner(roots, progress), Notes(base_folder(source))
     parts = [(subset, rules_for(subset, options, spec, notes)) for subset in discover(source, scanner, notes)]
 
-    memo = Memo(memo_dir, source)
+    memo = ProbeCache(memo_dir, source)
     try:
         contents = _read(parts, memo, progress)
     finally:
@@ -79,7 +80,7 @@ def fingerprint(source: Path, roots: Roots = ANYWHERE) -> str:
     return hashlib.sha256(ascii((scanner.seen, notes.warnings(), notes.skipped(), failure)).encode()).hexdigest()
 
 
-def _read(parts: Sequence[tuple[Subset, Rules]], memo: Memo, progress: Progress) -> Contents:
+def _read(parts: Sequence[tuple[Subset, Rules]], memo: ProbeCache, progress: Progress) -> Contents:
     pictures: list[File] = []
     motion: list[File] = []
     captions: list[File] = []

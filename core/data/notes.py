@@ -9,10 +9,6 @@ from ..report import printable
 from .types import Skipped
 
 
-class Unusable(Exception):
-    """A file cannot be trained on. The message is a category, a colon and the details."""
-
-
 class Notes:
     """Warnings and skipped files, each once, in the order in which they came up."""
 

@@ -10,12 +10,13 @@ import numpy as np
 from PIL import Image
 
 from ..errors import KilnError
-from . import clips, pictures
-from .buckets import cover
-from .notes import Unusable
-from .probe import digest_of
-from .scan import stamp_of
-from .types import Item, Size
+from ..media import clips, pictures
+from ..media.limits import Unusable
+from ..media.probe import digest_of
+from ..media.types import Size
+from .items.buckets import cover
+from .sources.scan import stamp_of
+from .types import Item
 
 PREPROCESSING_VERSION = 1
 """Raise this with any change that alters the pixels of an existing item."""

@@ -12,14 +12,14 @@ from PIL import Image
 
 from ..errors import KilnError
 from ..files import replacing, write_bytes
+from ..paths import ANYWHERE
 from ..progress import Progress, silent
 from ..report import printable
+from ..threads import for_each
 from .batches import steps_per_epoch
 from .notes import base_folder, count_reasons, counted, short_name
 from .pixels import load_pixels, pixel_key
-from .roots import ANYWHERE
-from .scan import EXPORT_MARKER
-from .threads import for_each
+from .sources.scan import EXPORT_MARKER
 from .types import Dataset, Item
 
 _MAX_ROWS = 200

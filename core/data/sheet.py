@@ -7,10 +7,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ..progress import Progress, silent
 from ..report import printable
+from ..threads import for_each
 from .notes import counted
 from .pixels import load_mask
 from .report import first_frame, shape_label
-from .threads import for_each
 from .types import Dataset, Item
 
 _CELL = 192

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.writer import write_mp4
 from ..files import write_bytes
-from ..pictures import save_png
-from ..train.settings import TrainSettings
+from ..media.charts import save_png
+from ..media.writer import write_mp4
+from ..settings.train import TrainSettings
 from . import judge, shapes
 
 

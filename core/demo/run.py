@@ -10,23 +10,23 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..accel.settings import StepCacheSettings
 from ..cache.builder import build_cache
 from ..cache.encoding import item_pixels
 from ..data.load import load_dataset
-from ..data.types import DatasetOptions
-from ..families.model import Model
 from ..families.opening import open_model
 from ..files import require_writable, write_bytes, write_json
-from ..pictures import labelled_rows, save_png, to_image
+from ..media.charts import labelled_rows, save_png, to_image
+from ..model.model import Model
 from ..progress import Progress
 from ..report import Report
 from ..sample.measure import psnr
-from ..sample.request import Request
 from ..sample.sampler import sample
+from ..settings.accel import StepCacheSettings
+from ..settings.dataset import DatasetOptions
+from ..settings.request import Request
 from ..train.loop import train
-from ..train.plot import loss_plot
-from ..train.run import Run
+from ..train.run.folder import Run
+from ..train.run.plot import loss_plot
 from . import judge
 from .lessons import Lesson
 from .shapes import COLOURS

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ..errors import KilnError
 from ..limits import one_of
+from ..model.base import Family, Part
+from ..model.component import Component
+from ..model.model import Model
 from ..progress import Progress, silent
-from ..weights.blueprint import Blueprint
+from ..settings.model import PRECISIONS, TINY_MODELS, Defaults
 from ..weights.checkpoint import Checkpoint, read_config
-from .base import Family, Part
-from .component import Component
-from .model import Model
-from .options import PRECISIONS, TINY_MODELS, Defaults
+from ..weights.spec import NetworkSpec
 from .registry import FAMILIES
 
 ASSETS = Path(__file__).resolve().parents[2] / "assets"
@@ -39,29 +39,29 @@ def open_model(
             f"{', '.join(TINY_MODELS)}."
         )
     folder = path if path.is_dir() else None
-    family, blueprints = _from_folder(path, conversions, progress) if folder else _from_file(path)
+    family, specs = _from_folder(path, conversions, progress) if folder else _from_file(path)
     for role, file in (files or {}).items():
         if role not in family.parts:
             raise KilnError(
                 f"{family.title} has no {role.replace('_', ' ')}, but {file} was given as one: leave it out."
             )
         checkpoint, part = Checkpoint.open(file), family.parts[role]
-        blueprint = _read(part, checkpoint)
-        if blueprint is None:
+        spec = _read(part, checkpoint)
+        if spec is None:
             raise KilnError(f"{file} holds {_describe(checkpoint)}, but {family.title} needs the {part.title} here.")
-        blueprints[role] = blueprint
+        specs[role] = spec
     parents = (*([folder] if folder else []), *(p for root in tokenizers for p in (root, root / "comfy/text_encoders")))
     return Model(
         family,
         path.resolve().name if folder else path.stem,
-        {role: Component(blueprint) for role, blueprint in blueprints.items()},
-        family.find_tokenizers(blueprints, parents),
-        _overridden(family.defaults(blueprints["dit"], folder), folder),
+        {role: Component(spec) for role, spec in specs.items()},
+        family.find_tokenizers(specs, parents),
+        _overridden(family.defaults(specs["dit"], folder), folder),
         precision,
     )
 
 
-def _from_file(path: Path) -> tuple[Family, dict[str, Blueprint]]:
+def _from_file(path: Path) -> tuple[Family, dict[str, NetworkSpec]]:
     """An all-in-one checkpoint also yields its encoders."""
     checkpoint = Checkpoint.open(path)
     for family in FAMILIES:
@@ -77,7 +77,7 @@ def _from_file(path: Path) -> tuple[Family, dict[str, Blueprint]]:
     raise KilnError(f"{path} holds {_describe(checkpoint)}, but the diffusion model of {_titles()} is needed here.")
 
 
-def _read(part: Part, checkpoint: Checkpoint) -> Blueprint | None:
+def _read(part: Part, checkpoint: Checkpoint) -> NetworkSpec | None:
     try:
         return part.from_file(checkpoint)
     except (ValueError, IndexError, ZeroDivisionError) as error:
@@ -86,7 +86,7 @@ def _read(part: Part, checkpoint: Checkpoint) -> Blueprint | None:
         ) from error
 
 
-def _from_folder(folder: Path, conversions: Path | None, progress: Progress) -> tuple[Family, dict[str, Blueprint]]:
+def _from_folder(folder: Path, conversions: Path | None, progress: Progress) -> tuple[Family, dict[str, NetworkSpec]]:
     for family in FAMILIES:
         if own := family.open_folder(folder, conversions, progress):
             return family, own

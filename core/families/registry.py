@@ -1,7 +1,7 @@
 """Every family. A new one is a folder and an entry here."""
 
+from ..model.base import Family
 from .anima.family import Anima
-from .base import Family
 from .hunyuan15.family import Hunyuan15
 from .sana_wm.family import SanaWm
 

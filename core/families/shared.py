@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..accel.quantize import Quantizable
 from ..errors import KilnError
-from ..weights.blueprint import Blueprint
 from ..weights.checkpoint import Checkpoint
+from ..weights.spec import NetworkSpec
 
 DIT_PREFIXES = ("", "net.", "model.diffusion_model.", "model.model.", "model.", "diffusion_model.")
 VAE_PREFIXES = ("", "vae.", "first_stage_model.")
@@ -18,7 +18,7 @@ VAE_PREFIXES = ("", "vae.", "first_stage_model.")
 TYPICAL_PROMPT = 64
 """Tokens."""
 
-QWEN_LAYERS = Quantizable(r"layers\..*", gentle=r"layers\.\d+\.mlp\.down_proj")
+QWEN_LAYERS = Quantizable(r"layers\..*", sensitive=r"layers\.\d+\.mlp\.down_proj")
 """A language model's few huge activations enter through its down projections."""
 VAE_LAYERS = Quantizable(r"(en|de)coder\.(down|mid|up)_block.*")
 
@@ -55,11 +55,11 @@ def embeddable(ids: Sequence[int], table: torch.nn.Embedding) -> Tensor:
     return torch.tensor(ids, device=table.weight.device)
 
 
-def check_widths(blueprints: Mapping[str, Blueprint], links: Sequence[tuple[str, str, str, str]]) -> None:
+def check_widths(specs: Mapping[str, NetworkSpec], links: Sequence[tuple[str, str, str, str]]) -> None:
     """Each link is (role, its output's config key, role, its input's config key)."""
     for giver, gives, taker, takes in links:
-        if giver in blueprints and taker in blueprints:
-            source, target = blueprints[giver], blueprints[taker]
+        if giver in specs and taker in specs:
+            source, target = specs[giver], specs[taker]
             found, needed = getattr(source.settings, gives), getattr(target.settings, takes)
             if found != needed:
                 raise KilnError(

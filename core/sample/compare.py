@@ -7,15 +7,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..accel.settings import METHODS, PRESETS, StepCacheSettings
-from ..accel.step_cache.policy import objection
+from .. import schedule
+from ..accel.step_cache.policy import unsupported_reason
 from ..errors import KilnError
-from ..families.model import Model
-from ..pictures import labelled_rows, to_image
+from ..media.charts import labelled_rows, to_image
+from ..model.model import Model
 from ..progress import Progress
-from . import schedule
+from ..settings.accel import METHODS, PRESETS, StepCacheSettings
+from ..settings.request import Request
 from .measure import psnr
-from .request import Request
 from .sampler import Result, sample
 
 
@@ -50,7 +50,7 @@ def calibrate(model: Model, request: Request, device: torch.device, profiles: Pa
     """One full run, which saves a profile for both methods."""
     request, settings = request.filled(model.defaults), StepCacheSettings(recalibrate=True)
     assert request.steps and request.shift
-    if why := objection(settings, schedule.sigmas(request.steps, request.shift)):
+    if why := unsupported_reason(settings, schedule.sigmas(request.steps, request.shift)):
         raise KilnError(f"There is nothing to calibrate on {model.name}, as {why}.")
     return sample(replace(model, step_cache=settings), request, device, profiles=profiles, progress=progress)
 

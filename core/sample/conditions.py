@@ -4,13 +4,13 @@ import numpy as np
 import torch
 
 from ..data.pixels import fit
-from ..families import vae
-from ..families.base import Tensors
-from ..families.memory import with_room_for_text
-from ..families.model import Model
+from ..model import vae
+from ..model.base import Tensors
+from ..model.memory import with_room_for_text
+from ..model.model import Model
 from ..progress import Progress
 from ..report import Report
-from .request import Request
+from ..settings.request import Request
 
 _REMEMBERED_PROMPTS = 16
 

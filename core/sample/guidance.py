@@ -11,9 +11,9 @@ from torch import Tensor
 from ..accel.hardware import describe, other_gpus
 from ..accel.parallel import choose_second
 from ..accel.step_cache.run import StepCacheRun
-from ..families import memory
-from ..families.base import Denoiser, Tensors
-from ..families.model import Model
+from ..model import memory
+from ..model.base import Denoiser, Tensors
+from ..model.model import Model
 from ..progress import Progress
 from ..report import Report
 
@@ -22,7 +22,7 @@ FEATURE = "CFG parallel"
 
 @contextmanager
 def second_denoiser(
-    model: Model, job: memory.Job, device: torch.device, report: Report, progress: Progress
+    model: Model, job: memory.Workload, device: torch.device, report: Report, progress: Progress
 ) -> Iterator[Denoiser | None]:
     """A replica of the same recipe on another GPU, if one is asked for and suits. It chooses its own kernels."""
     second = None

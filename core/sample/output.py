@@ -4,9 +4,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..data.writer import write_mp4
 from ..files import unused_name
-from ..pictures import save_png, to_image
+from ..media.charts import save_png, to_image
+from ..media.writer import write_mp4
 
 
 def save_all(pixels: Tensor, folder: Path, stem: str, fps: int) -> list[Path]:

@@ -9,19 +9,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .. import schedule
 from ..accel.step_cache.profiles import ProfileFile
 from ..accel.step_cache.run import StepCacheRun
+from ..devices import dtype_name
 from ..errors import KilnError
-from ..families import memory, vae
-from ..families.base import Denoiser, Tensors
-from ..families.model import Model
-from ..families.precision import dtype_name
+from ..model import memory, vae
+from ..model.base import Denoiser, Tensors
+from ..model.model import Model
 from ..progress import Progress, silent
 from ..report import Report
-from . import schedule
+from ..settings.request import Request
 from .conditions import encode_conditions
 from .guidance import branches, second_denoiser
-from .request import Request
 from .solvers import SOLVERS
 
 
@@ -50,12 +50,12 @@ def sample(
     request, family, report = request.filled(model.defaults), model.family, Report()
     assert request.frames and request.height and request.width and request.steps and request.shift
     _check(model, request)
-    shape = family.latent_shape(model.blueprint("vae"), request.frames, request.height, request.width)
+    shape = family.latent_shape(model.spec("vae"), request.frames, request.height, request.width)
     sigmas = schedule.sigmas(request.steps, request.shift)
     file = profile_file(model, profiles) if profiles and model.step_cache else None
     cache = StepCacheRun(model.step_cache, sigmas, file, report)
     tile, started = vae.resolved(model, request.vae).tile, request.start_image is not None
-    job = memory.Job(
+    job = memory.Workload(
         request.frames, request.height, request.width, request.batch, started, 1 + (request.cfg != 1), vae_tile=tile
     )
     model, job = memory.fitted(model, job, device, report)

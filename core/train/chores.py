@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .run import Event
-from .settings import TrainSettings
+from ..settings.train import TrainSettings
+from .run.folder import Event
 
 
 @dataclass(frozen=True)
-class Chores:
+class DueTasks:
     validate: bool
     checkpoint: bool
     previews: tuple[int, ...]
@@ -18,7 +18,7 @@ class Chores:
         return self.validate or self.checkpoint or bool(self.previews)
 
 
-def chores_at(step: int, settings: TrainSettings, held_out: bool, logged: Iterable[Event] = ()) -> Chores:
+def due_at(step: int, settings: TrainSettings, held_out: bool, logged: Iterable[Event] = ()) -> DueTasks:
     """Less what is `logged`, so that a run that was stopped among its chores catches up on them."""
 
     def due(every: int) -> bool:
@@ -29,7 +29,7 @@ def chores_at(step: int, settings: TrainSettings, held_out: bool, logged: Iterab
     shown = {(event.get("number"), event.get("prompt")) for event in done if event["event"] == "preview"}
     prompts = enumerate(settings.preview_prompts if due(settings.preview_every) else ())
     periodic = bool(step and settings.save_every and step % settings.save_every == 0)
-    return Chores(
+    return DueTasks(
         held_out and due(settings.validate_every) and not any(event["event"] == "validation" for event in done),
         periodic and not any(event.get("checkpoint") for event in done),
         tuple(number for number, prompt in prompts if (number, prompt) not in shown),

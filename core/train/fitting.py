@@ -4,23 +4,23 @@ from dataclasses import replace
 
 import torch
 
-from ..families import memory
-from ..families.model import Model
+from ..model import memory
+from ..model.model import Model
 from ..report import Report
-from .feed import Feed
-from .layers import chosen_layers
-from .settings import TrainSettings
+from ..settings.train import TrainSettings
+from .adapter.layers import chosen_layers
+from .loader import BatchLoader
 
 
 def fitted_to_memory(
-    model: Model, settings: TrainSettings, feed: Feed, device: torch.device, report: Report
+    model: Model, settings: TrainSettings, loader: BatchLoader, device: torch.device, report: Report
 ) -> tuple[Model, TrainSettings]:
     """By the largest batch. Neither offload nor checkpointing changes what is learnt."""
     assert settings.rank
-    dit, rows = model.blueprint("dit").skeleton, feed.batch_per_shape()[0]
+    dit, rows = model.spec("dit").skeleton, loader.batch_per_shape()[0]
     sides = sum(sum(dit.get_parameter(f"{path}.weight").shape) for path in chosen_layers(model.family, dit, settings))
     (width, height), frames = rows[0].item.bucket, rows[0].item.frames
-    job = memory.Job(
+    job = memory.Workload(
         frames,
         height,
         width,

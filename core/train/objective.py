@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..cache.batch import Batch
-from ..families.base import Denoiser, Loaded
-from ..sample.schedule import shifted
-from .settings import TrainSettings
+from ..model.base import Denoiser, Loaded
+from ..schedule import shifted
+from ..settings.train import TrainSettings
 
 _MODE_SCALE = 1.29
 _LEAST_SIGMA = 0.001
@@ -40,7 +40,7 @@ def loss_weights(sigmas: Tensor, weighting: str) -> Tensor:
     return torch.ones_like(sigmas)
 
 
-def lowered(loaded: Loaded) -> torch.autocast:
+def autocast(loaded: Loaded) -> torch.autocast:
     """Brings an adapter's fp32 weights to the model's precision for its products."""
     if loaded.dtype == torch.float32:
         return torch.autocast(loaded.device.type, enabled=False)
@@ -56,7 +56,7 @@ def flow_loss(
     batch, sigmas = batch.to(device), sigmas.to(device)
     levels = sigmas.view(-1, 1, 1, 1, 1)
     prepared = denoiser.prepare(batch.conditions)
-    with lowered(denoiser.loaded):
+    with autocast(denoiser.loaded):
         velocity = denoiser(torch.lerp(batch.latents, noise, levels), sigmas, prepared)
     return ((velocity - (noise - batch.latents)).square() * (batch.weights * loss_weights(levels, weighting))).mean()
 

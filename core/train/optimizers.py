@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import KilnError
-from .settings import TrainSettings
+from ..settings.train import TrainSettings
 
 _CLASSES = {
     "adamw": ("torch.optim", "AdamW", "torch"),

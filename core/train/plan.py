@@ -6,16 +6,16 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..errors import KilnError
-from ..families.model import Model
+from ..model.model import Model
+from ..settings.train import FREE_ON_RESUME, TrainSettings
 from ..weights.lora import Lora
-from .layers import chosen_layers
+from .adapter.layers import chosen_layers
+from .adapter.start import fitted
 from .optimizers import optimizer_class
-from .settings import FREE_ON_RESUME, TrainSettings
-from .start import fitted
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     settings: TrainSettings
     """With the defaults filled in, and with `accumulation` counting the batches of all ranks."""
     model: dict[str, str]
@@ -34,18 +34,18 @@ class Plan:
         return hashlib.sha256(json.dumps([shared, self.model["identity"], data]).encode()).hexdigest()
 
 
-def plan_run(model: Model, settings: TrainSettings, ranks: int = 1) -> Plan:
+def plan_run(model: Model, settings: TrainSettings, ranks: int = 1) -> RunPlan:
     family, start = model.family, None
     family.require_training()
     model.check(family.denoiser_roles)
     optimizer_class(settings.optimizer)
     if model.accel.quantize == "int4" and settings.adapter != "lora":
         raise KilnError(f"PEFT cannot train a {settings.adapter} on int4 weights: choose int8, or the adapter lora.")
-    layers = chosen_layers(family, model.blueprint("dit").skeleton, settings)
+    layers = chosen_layers(family, model.spec("dit").skeleton, settings)
     if settings.preview_prompts and not family.video and (settings.preview_frames or 1) > 1:
         raise KilnError(f"{family.title} makes pictures, but preview_frames is {settings.preview_frames}: set it to 1.")
     if settings.start_from:
         start = model.with_lora(settings.start_from).loras[-1]
         settings = fitted(settings, start, set(layers))
     settings = replace(settings.filled(model.defaults), accumulation=settings.accumulation * ranks)
-    return Plan(settings, {"name": model.name, "identity": model.identity(family.denoiser_roles)}, start)
+    return RunPlan(settings, {"name": model.name, "identity": model.identity(family.denoiser_roles)}, start)

@@ -12,25 +12,25 @@ import torch
 from PIL import Image, ImageSequence
 from torch import Tensor
 
+from .. import schedule
 from ..accel.step_cache.run import StepCacheRun
 from ..cache.encoding import item_pixels
 from ..cache.index import Cache
 from ..errors import KilnError, explained
-from ..families import vae
-from ..families.base import Denoiser, Tensors
-from ..families.component import Component
-from ..families.model import Model
 from ..files import write_bytes
-from ..pictures import save_png, to_image
+from ..media.charts import save_png, to_image
+from ..model import vae
+from ..model.base import Denoiser, Tensors
+from ..model.component import Component
+from ..model.model import Model
 from ..progress import Progress
 from ..report import Report
-from ..sample import schedule
 from ..sample.conditions import encode_conditions
-from ..sample.request import SIZE_STEP, Request
 from ..sample.sampler import denoise
-from .objective import lowered
-from .run import Event, Run
-from .settings import TrainSettings
+from ..settings.request import SIZE_STEP, Request
+from ..settings.train import TrainSettings
+from .objective import autocast
+from .run.folder import Event, Run
 
 _MOST_DEFAULT_STEPS = 20
 
@@ -48,7 +48,7 @@ class Previews:
     def encode(self, tick: Tick) -> None:
         """Once, before the DiT takes the device. An encoder that has to be loaded for it is dropped afterwards."""
         parts = self._model.components.items()
-        borrowed = replace(self._model, components={r: p if p.loaded else Component(p.blueprint) for r, p in parts})
+        borrowed = replace(self._model, components={r: p if p.loaded else Component(p.spec) for r, p in parts})
         for number, request in enumerate(self._requests):
             with self._attempt(number, tick) as progress:
                 if self._cache.settings.start_frames:
@@ -68,10 +68,10 @@ class Previews:
     def _sample(self, request: Request, conditions: list[Tensors], denoiser: Denoiser, progress: Progress) -> Tensor:
         assert request.frames and request.height and request.width and request.steps and request.shift
         model = self._model
-        shape = model.family.latent_shape(model.blueprint("vae"), request.frames, request.height, request.width)
+        shape = model.family.latent_shape(model.spec("vae"), request.frames, request.height, request.width)
         noise = torch.randn(1, *shape, generator=torch.Generator().manual_seed(request.seed)).to(self._device)
         every_step = StepCacheRun(None, schedule.sigmas(request.steps, request.shift), None, Report())
-        with lowered(denoiser.loaded):
+        with autocast(denoiser.loaded):
             latent = denoise(denoiser, conditions, noise, request, every_step, progress).cpu()
         with model.use(["vae"], self._device, progress, precision=request.vae.precision) as loaded:
             pixels = vae.decode(model, loaded, latent, request.vae, partial(progress, "Decoding", 0, 1))

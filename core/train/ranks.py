@@ -15,8 +15,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, distributed, nn
 
+from ..devices import pick_device
 from ..errors import KilnError, explained
-from ..families.precision import pick_device
 
 _PATIENCE = timedelta(hours=6)
 """The others wait while one rank samples previews or finishes its share of a cache."""
@@ -30,7 +30,7 @@ class Ranks:
     """Every rank knows that the job is over."""
 
     @property
-    def writes(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: Any = None) -> list[Any]:
@@ -50,7 +50,7 @@ class Ranks:
             return tensors
         data = bytearray(safetensors.torch.save(tensors))
         size = self.gather(len(data))[0]
-        data = data if self.writes else bytearray(size)
+        data = data if self.is_main else bytearray(size)
         with self._connected():
             distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0)
         return safetensors.torch.load(bytes(data))

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ..errors import KilnError
-from ..prefetch import prefetched
 from ..progress import Progress
 from ..report import Report
-from .chores import Chores, chores_at
-from .feed import Draw, Feed
-from .keeper import Keeper
-from .meter import Meter
+from ..threads import prefetched
+from .chores import DueTasks, due_at
+from .loader import BatchLoader, SeededBatch
 from .previews import Previews
-from .run import Event, Run
+from .run.folder import Event, Run
+from .run.meter import ThroughputMeter
+from .run.writer import RunWriter
 from .trainer import Trainer
 
 MAX_BAD_STEPS = 5
@@ -27,14 +27,14 @@ MAX_BAD_STEPS = 5
 class Session:
     run: Run
     trainer: Trainer
-    feed: Feed
-    keeper: Keeper | None
+    loader: BatchLoader
+    writer: RunWriter | None
     previews: Previews | None
     """Both are None on the ranks that don't write."""
     report: Report
     progress: Progress
 
-    def events(self, overdue: Chores) -> Generator[Event, None, None]:
+    def events(self, overdue: DueTasks) -> Generator[Event, None, None]:
         """However it ends, the last finished step is saved."""
         trainer = self.trainer
         try:
@@ -50,18 +50,18 @@ class Session:
 
     def _steps(self) -> Iterator[Event]:
         trainer, settings, ranks = self.trainer, self.trainer.settings, self.trainer.ranks
-        meter, batches = Meter(trainer.denoiser.loaded.device), settings.accumulation
+        meter, batches = ThroughputMeter(trainer.denoiser.loaded.device), settings.accumulation
         if trainer.step < settings.steps:
-            trainer.rehearse(self._cancellable(self.feed.largest()))  # Runs out of memory now, if it ever will.
+            trainer.probe_memory(self._cancellable(self.loader.largest()))  # Runs out of memory now, if it ever will.
         positions = range(trainer.step * batches + ranks.rank, settings.steps * batches, ranks.count)
-        with closing(prefetched(self.feed.draw, positions, ahead=2)) as draws:
+        with closing(prefetched(self.loader.draw, positions, ahead=2)) as draws:
             while trainer.step < settings.steps:
                 yield self._step(self._cancellable(islice(draws, batches // ranks.count)), meter)
-                yield from self._chores(chores_at(trainer.step, settings, bool(self.feed.held_out)))
+                yield from self._chores(due_at(trainer.step, settings, bool(self.loader.held_out)))
 
-    def _step(self, draws: Iterator[Draw], meter: Meter) -> Event:
+    def _step(self, draws: Iterator[SeededBatch], meter: ThroughputMeter) -> Event:
         trainer, began = self.trainer, time.perf_counter()
-        outcome = trainer.advance(draws)
+        outcome = trainer.train_step(draws)
         if not outcome.suspects:
             figures = {name: getattr(outcome, name) for name in ("loss", "learning_rate", "gradient_norm", "epoch")}
             pace = meter.figures(time.perf_counter() - began, trainer.settings.steps - trainer.step)
@@ -72,34 +72,36 @@ class Session:
                 f"The loss was not finite for {trainer.bad_steps} steps in a row, up to step {trainer.step} on "
                 f"{', '.join(names)}: lower the learning rate or use fp32 in a new run, and check the model file."
             )
-            trainer.retract()  # Or else starting again and again would skip its way to the end.
+            trainer.undo_skipped_step()  # Or else starting again and again would skip its way to the end.
             raise KilnError(message)
         self.report.note(f"Skipped a step whose loss or gradient was not finite, on {', '.join(names)}.")
         return self._log("skipped", items=names)
 
-    def _chores(self, chores: Chores) -> Iterator[Event]:
-        trainer, keeper = self.trainer, self.keeper
+    def _chores(self, chores: DueTasks) -> Iterator[Event]:
+        trainer, writer = self.trainer, self.writer
         if chores.validate:
-            loss = trainer.validate(self._cancellable(self.feed.validation((trainer.ranks.rank, trainer.ranks.count))))
+            loss = trainer.validate(
+                self._cancellable(self.loader.validation((trainer.ranks.rank, trainer.ranks.count)))
+            )
             if not math.isfinite(loss):
                 self.report.note(f"The validation loss at step {trainer.step} was not finite.")
-            elif keeper:
-                yield keeper.validated(loss)
-        if keeper and (chores.checkpoint or keeper.saved < trainer.step == trainer.settings.steps):
-            yield keeper.save(checkpoint=chores.checkpoint)
-        if keeper and self.previews:
+            elif writer:
+                yield writer.validated(loss)
+        if writer and (chores.checkpoint or writer.saved < trainer.step == trainer.settings.steps):
+            yield writer.save(checkpoint=chores.checkpoint)
+        if writer and self.previews:
             for number in chores.previews:
                 with trainer.evaluating():
                     event = self.previews.make(number, trainer.denoiser, self.run, trainer.step, self._tick)
                 if "reason" in event:
                     self.report.note(f"A preview failed, and training went on. {event['reason']}")
-                yield keeper.log(event)
+                yield writer.log(event)
 
     def _wind_up(self, stop: BaseException) -> list[Event]:
-        trainer, keeper, events = self.trainer, self.keeper, []
-        if keeper and trainer.consistent and trainer.step > max(keeper.saved, trainer.bad_steps):
+        trainer, writer, events = self.trainer, self.writer, []
+        if writer and trainer.consistent and trainer.step > max(writer.saved, trainer.bad_steps):
             try:
-                events.append(keeper.save(checkpoint=False))
+                events.append(writer.save(checkpoint=False))
             except KilnError:
                 if not isinstance(stop, KilnError):  # Which would be the first cause, and the one to show.
                     raise
@@ -110,11 +112,11 @@ class Session:
     def _tick(self) -> None:
         self.progress("Training", self.trainer.step, self.trainer.settings.steps)
 
-    def _cancellable(self, draws: Iterable[Draw]) -> Iterator[Draw]:
+    def _cancellable(self, draws: Iterable[SeededBatch]) -> Iterator[SeededBatch]:
         for draw in draws:
             self._tick()
             yield draw
 
     def _log(self, kind: str, **fields: object) -> Event:
         event = {"event": kind, "step": self.trainer.step, **fields}
-        return self.keeper.log(event) if self.keeper else event
+        return self.writer.log(event) if self.writer else event

@@ -8,13 +8,13 @@ import torch
 
 from ..cache.builder import build_cache
 from ..cache.index import Cache, index
-from ..cache.jobs import missing
-from ..cache.settings import CacheSettings
+from ..cache.pending import missing
 from ..cache.store import Store
 from ..data.types import Dataset
-from ..families.model import Model
 from ..files import PARTIAL_SUFFIX, write_bytes
+from ..model.model import Model
 from ..progress import Progress
+from ..settings.cache import CacheSettings
 from .ranks import Ranks
 
 

@@ -9,19 +9,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..families.base import Denoiser
-from .adapter import Adapter
-from .feed import Draw
+from ..model.base import Denoiser
+from ..settings.train import TrainSettings
+from .adapter.adapter import Adapter
+from .loader import SeededBatch
 from .objective import draw_sigmas, flow_loss, learning_rate
 from .optimizers import averages, make_optimizer, pack_state, unpack_state
 from .ranks import Ranks
-from .settings import TrainSettings
 
 _VALIDATION_SIGMAS = (0.2, 0.5, 0.8)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     loss: float
     gradient_norm: float
     epoch: int
@@ -48,7 +48,7 @@ class Trainer:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def advance(self, draws: Iterable[Draw]) -> Outcome:
+    def train_step(self, draws: Iterable[SeededBatch]) -> StepResult:
         """Accumulate over the draws and update. An exception from `draws` leaves the last step's state."""
         self.optimizer.zero_grad()
         taken = [(self._backward(draw), draw.epoch, [str(path) for path in draw.batch.paths]) for draw in draws]
@@ -70,24 +70,24 @@ class Trainer:
         self.consistent = True
         self.optimizer.zero_grad()
         rate *= self.optimizer.param_groups[0].get("d", 1)
-        return Outcome(sum(losses) / len(losses), norm, max(epochs), suspects, rate)
+        return StepResult(sum(losses) / len(losses), norm, max(epochs), suspects, rate)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def rehearse(self, draws: Iterable[Draw]) -> None:
+    def probe_memory(self, draws: Iterable[SeededBatch]) -> None:
         """Take the memory that these batches need, and learn nothing."""
         for draw in draws:
             self._backward(draw)
         self.optimizer.zero_grad()
 
-    def _backward(self, draw: Draw) -> Tensor:
+    def _backward(self, draw: SeededBatch) -> Tensor:
         rows, *_, height, width = draw.batch.latents.shape
         sigmas = draw_sigmas(rows, self.settings, draw.generator, (height // 2) * (width // 2))
         loss = flow_loss(self.denoiser, draw.batch, sigmas, draw.generator, self.settings.loss_weighting)
         (loss / self.settings.accumulation).backward()
         return loss.detach()
 
-    def retract(self) -> None:
+    def undo_skipped_step(self) -> None:
         """Don't count the last step, which was skipped and so changed nothing."""
         assert self.bad_steps
         self.step, self.bad_steps = self.step - 1, self.bad_steps - 1
@@ -110,7 +110,7 @@ class Trainer:
                     parameter.copy_(value)
                 self.consistent = True
 
-    def validate(self, draws: Iterable[Draw]) -> float:
+    def validate(self, draws: Iterable[SeededBatch]) -> float:
         """The mean loss over all ranks' draws, at fixed noise levels and without loss weighting."""
         with self.evaluating():
             own = [

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from .factors import SCALED, Factors, multiply
 from .lora import Update
-from .naming import Source
-from .narrow import NarrowLinear
+from .naming import WeightSlice
+from .quantized import QuantizedLinear
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def applied(net: nn.Module, updates: Sequence[Update], dtype: torch.dtype, devic
             layer = net.get_submodule(path)
             undo.callback(_restore, layer, type(layer), vars(layer).get("changes"))
             vars(layer)["changes"] = [_Change(u.kind, u.factors, replace(u.source, key="")) for u in own]
-            layer.__class__ = _UpdatedNarrow if isinstance(layer, NarrowLinear) else _Updated
+            layer.__class__ = _UpdatedQuantized if isinstance(layer, QuantizedLinear) else _Updated
         yield
 
 
@@ -47,7 +47,7 @@ class _Change(NamedTuple):
 
     kind: str
     factors: Factors
-    source: Source
+    source: WeightSlice
 
 
 class _Updated(nn.Linear):
@@ -63,7 +63,7 @@ class _Updated(nn.Linear):
         return output
 
 
-class _UpdatedNarrow(_Updated, NarrowLinear):
+class _UpdatedQuantized(_Updated, QuantizedLinear):
     pass
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import KilnError
 from .checkpoint import Checkpoint
 from .factors import PER_ROW, SCALED, Factors, fuse, kind_of, rank_of, shape_of, whole
-from .naming import Naming, Source
+from .naming import Naming, WeightSlice
 
 _KEY = re.compile(r"(.+?)\.(lora[._](?:down|up)|lora_[AB]|(?:lokr|hada)_\w+|alpha)(\.default)?(\.weight)?")
 _SUFFIXES = {"down": "lora_down.weight", "up": "lora_up.weight"}
@@ -33,7 +33,7 @@ class Site:
 
     role: str
     layer: str
-    source: Source
+    source: WeightSlice
     shape: tuple[int, int]
 
 
@@ -46,7 +46,7 @@ class Update:
     kind: str
     factors: Factors
     """With strength and alpha multiplied in."""
-    source: Source
+    source: WeightSlice
     """Which of the product's rows are this layer's. Only a LoKr has others, as its factors cannot be cut."""
 
 
@@ -125,10 +125,10 @@ def _updates(file: Checkpoint, keys: Mapping[str, str], sites: Sequence[Site], s
         if kind == "lokr":
             yield Update(site.role, site.layer, kind, factors, site.source)
         elif own := _own_rows(factors, site.source):
-            yield Update(site.role, site.layer, kind, own, Source(site.source.key))
+            yield Update(site.role, site.layer, kind, own, WeightSlice(site.source.key))
 
 
-def _own_rows(factors: Factors, source: Source) -> dict[str, Tensor]:
+def _own_rows(factors: Factors, source: WeightSlice) -> dict[str, Tensor]:
     """Empty if they are all zero. A fused module that began as three has zeros off its block diagonal, which go."""
     own: dict[str, Tensor] = {}
     for name in factors.keys() & PER_ROW:

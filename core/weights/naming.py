@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightSlice:
     """One of `parts` equal row ranges of the file's tensor `key`."""
 
     key: str
@@ -23,7 +23,7 @@ class Source:
         return tensor.chunk(self.parts)[self.part].clone() if self.parts > 1 else tensor
 
 
-Naming = Callable[[str], Source]
+Naming = Callable[[str], WeightSlice]
 """From a key of the network's state dict."""
 
 Rules = Sequence[tuple[str, str]]
@@ -37,4 +37,4 @@ def rename(key: str, rules: Rules) -> str:
 
 
 def renamed(rules: Rules) -> Naming:
-    return lambda key: Source(rename(key, rules))
+    return lambda key: WeightSlice(rename(key, rules))

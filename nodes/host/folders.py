@@ -6,9 +6,9 @@ from pathlib import Path
 
 import folder_paths
 
-from ...core.data.roots import Roots, clean_path
 from ...core.errors import KilnError
-from ...core.families.options import TINY_MODELS
+from ...core.paths import Roots, clean_path
+from ...core.settings.model import TINY_MODELS
 
 _EXAMPLE_DATASETS = Path(__file__).resolve().parents[2] / "assets" / "datasets"
 _ADD_A_ROOT = (

@@ -29,7 +29,7 @@ def announce(name: str, run: str, event: dict[str, Any], node: str | None) -> No
 
 def history(name: str) -> dict[str, Any]:
     """The log of the run that was last trained under this name."""
-    from ...core.train.run import WRITTEN_THROUGH, series
+    from ...core.train.run.folder import WRITTEN_THROUGH, series
 
     first = folders.named(folders.runs(), name, "run name")
     runs = list(takewhile(lambda run: run.folder.is_dir(), series(first)))

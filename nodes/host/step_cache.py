@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ...core.accel.settings import StepCacheSettings
 from ...core.accel.step_cache.profiles import ProfileFile
 from ...core.accel.step_cache.run import StepCacheRun
 from ...core.errors import KilnError
 from ...core.report import Report
+from ...core.settings.accel import StepCacheSettings
 from . import block_stack, folders
 from .identity import weights_identity
 
@@ -51,8 +51,8 @@ def _around_sampling(
     sigmas = (args[3] if len(args) > 3 else kwargs["sigmas"]).tolist()
     if replaced:
         report.note("An earlier MagCache node on this model was replaced, as step caches don't stack.")
-    if objection := _objection(settings, guider):
-        report.not_engaged[settings.method] = objection
+    if unsupported_reason := _objection(settings, guider):
+        report.not_engaged[settings.method] = unsupported_reason
         _tell(report, node_id)
         return executor(*args, **kwargs)
     patcher = guider.model_patcher

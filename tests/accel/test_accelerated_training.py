@@ -5,12 +5,12 @@ from accelerated import accelerated
 from kit import CPU, cached, pictures
 
 from framekiln.core.errors import KilnError
-from framekiln.core.families import memory
 from framekiln.core.families.opening import open_model
+from framekiln.core.model import memory
 from framekiln.core.report import Report
+from framekiln.core.settings.train import TrainSettings
 from framekiln.core.train.loop import train
-from framekiln.core.train.run import Run
-from framekiln.core.train.settings import TrainSettings
+from framekiln.core.train.run.folder import Run
 
 SETTINGS = TrainSettings(steps=3, rank=2, gradient_checkpointing=False)
 

@@ -9,11 +9,11 @@ from kit import CPU, saved
 from framekiln.core.accel import attention, cpu_products, offload, parallel
 from framekiln.core.accel import compile as tiers
 from framekiln.core.accel.hardware import Hardware
-from framekiln.core.accel.settings import AccelSettings, StepCacheSettings
-from framekiln.core.families import staging
 from framekiln.core.families.opening import open_model
+from framekiln.core.model import staging
 from framekiln.core.report import Report
 from framekiln.core.sample import guidance
+from framekiln.core.settings.accel import AccelSettings, StepCacheSettings
 
 GB = 2**30
 
@@ -118,8 +118,10 @@ def test_offload_changes_neither_samples_nor_gradients(model, blocks, quantize):
 
 
 def test_offload_sends_each_block_once_ahead_of_its_turn(monkeypatch):
-    model, sent, real = accelerated(open_model("tiny-anima"), offload_blocks=3), [], offload._Courier._send
-    monkeypatch.setattr(offload._Courier, "_send", lambda courier, place: sent.append(place) or real(courier, place))
+    model, sent, real = accelerated(open_model("tiny-anima"), offload_blocks=3), [], offload._BlockPrefetcher._send
+    monkeypatch.setattr(
+        offload._BlockPrefetcher, "_send", lambda courier, place: sent.append(place) or real(courier, place)
+    )
     lora_gradients(model)
     assert sent == [0, 1, 2, 1, 0, 1]
     assert [offload.spread(6, count) for count in (1, 3, 9)] == [[5], [1, 3, 5], list(range(6))]
@@ -136,7 +138,7 @@ def test_offload_sends_each_block_once_ahead_of_its_turn(monkeypatch):
     ],
 )
 def test_backends_are_gated_by_the_device(backend, hardware, dtype, training, why):
-    found = attention.objection(backend, hardware, dtype, training)
+    found = attention.unsupported_reason(backend, hardware, dtype, training)
     assert found is None if why is None else why in found
 
 
@@ -211,14 +213,14 @@ def test_the_max_tier_fuses_projections_where_it_can(model, graphs, tmp_path):
 @pytest.mark.parametrize(
     ("owner", "name", "calls_allowed", "settings"),
     [
-        (offload._Courier, "pin", 0, {"offload_blocks": 2}),
+        (offload._BlockPrefetcher, "pin", 0, {"offload_blocks": 2}),
         (offload, "_like", 5, {"offload_blocks": 2}),
-        (offload._Courier, "_send", 3, {"offload_blocks": 2}),
+        (offload._BlockPrefetcher, "_send", 3, {"offload_blocks": 2}),
         (attention, "_attend", 3, {"attention": "flash", "offload_blocks": 2}),
         (tiers, "_joined", 3, {"tier": "max"}),
         (tiers, "_compile", 1, {"tier": "max", "attention": "flash"}),
         (staging, "applied", 1, {"tier": "max", "attention": "flash"}),
-        (staging.Stage, "_speed_up", 1, {"cfg_parallel": "on"}),
+        (staging.DevicePlacement, "_speed_up", 1, {"cfg_parallel": "on"}),
     ],
 )
 def test_a_fault_at_any_stage_leaves_the_model_as_it_was(

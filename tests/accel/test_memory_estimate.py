@@ -10,14 +10,14 @@ from oracles import REPO
 
 from framekiln.core.cache.batch import Batch
 from framekiln.core.errors import KilnError
-from framekiln.core.families import memory
-from framekiln.core.families.component import Component
-from framekiln.core.families.memory import GB, Job
 from framekiln.core.families.opening import open_model
+from framekiln.core.model import memory
+from framekiln.core.model.component import Component
+from framekiln.core.model.memory import GB, Workload
 from framekiln.core.report import Report
-from framekiln.core.train.adapter import attached
+from framekiln.core.settings.train import TrainSettings
+from framekiln.core.train.adapter.adapter import attached
 from framekiln.core.train.objective import flow_loss
-from framekiln.core.train.settings import TrainSettings
 
 peak_bytes = runpy.run_path(REPO / "benchmarks/harness.py")["peak_bytes"]
 
@@ -31,8 +31,8 @@ LAYOUTS = {
     },
 }
 # Rank 32, as training.md counts them: 46M and 177M values.
-ANIMA_1024 = Job(1, 1024, 1024, trained_values=45_875_200)
-HUNYUAN_480P = Job(33, 480, 848, trained_values=176_947_200)
+ANIMA_1024 = Workload(1, 1024, 1024, trained_values=45_875_200)
+HUNYUAN_480P = Workload(33, 480, 848, trained_values=176_947_200)
 
 
 def full_size(name, **settings):
@@ -48,22 +48,22 @@ def full_size(name, **settings):
 @pytest.mark.parametrize(
     ("name", "job", "quantize"),
     [
-        ("tiny-anima", Job(1, 256, 256, batch=2), "off"),
-        ("tiny-anima", Job(1, 512, 384, batch=4), "int4"),
-        ("tiny-anima", Job(1, 384, 384, batch=4, trained_values=1), "off"),
-        ("tiny-anima", Job(1, 256, 256, batch=2, trained_values=1, checkpointing=False), "off"),
-        ("tiny-hunyuan15", Job(9, 128, 128), "off"),
-        ("tiny-hunyuan15", Job(9, 256, 256, batch=8), "off"),
-        ("tiny-hunyuan15", Job(9, 256, 256, batch=16), "int8"),
-        ("tiny-hunyuan15", Job(5, 256, 256, batch=6, trained_values=1), "off"),
-        ("tiny-hunyuan15", Job(5, 256, 256, batch=3, trained_values=1, checkpointing=False), "int8"),
+        ("tiny-anima", Workload(1, 256, 256, batch=2), "off"),
+        ("tiny-anima", Workload(1, 512, 384, batch=4), "int4"),
+        ("tiny-anima", Workload(1, 384, 384, batch=4, trained_values=1), "off"),
+        ("tiny-anima", Workload(1, 256, 256, batch=2, trained_values=1, checkpointing=False), "off"),
+        ("tiny-hunyuan15", Workload(9, 128, 128), "off"),
+        ("tiny-hunyuan15", Workload(9, 256, 256, batch=8), "off"),
+        ("tiny-hunyuan15", Workload(9, 256, 256, batch=16), "int8"),
+        ("tiny-hunyuan15", Workload(5, 256, 256, batch=6, trained_values=1), "off"),
+        ("tiny-hunyuan15", Workload(5, 256, 256, batch=3, trained_values=1, checkpointing=False), "int8"),
     ],
 )
 def test_the_estimate_is_within_20_per_cent_of_the_measured_peak(name, job, quantize):
     model = accelerated(open_model(name), quantize=quantize)
     with model.use(model.family.text_roles, CPU, keep=False) as loaded:
         text = model.family.encode_text(loaded, "a red circle, " * 10)
-    shape, values = model.family.latent_shape(model.blueprint("vae"), job.frames, job.height, job.width), [0]
+    shape, values = model.family.latent_shape(model.spec("vae"), job.frames, job.height, job.width), [0]
 
     def work():
         latents = torch.randn(job.batch, *shape)
@@ -119,7 +119,7 @@ def test_hunyuan_trains_at_480p_in_12_gb_with_the_least_offload_that_fits():
 def test_sampling_offloads_the_text_encoder_and_shrinks_vae_tiles():
     report = Report()
     model, job = memory.fitted(
-        full_size("tiny-hunyuan15", memory="12GB"), Job(121, 480, 848, branches=2, vae_tile=256), CPU, report
+        full_size("tiny-hunyuan15", memory="12GB"), Workload(121, 480, 848, branches=2, vae_tile=256), CPU, report
     )
     assert model.accel.offload_text_encoder and job.vae_tile == 192 and "VAE tiles" in report.engaged
 

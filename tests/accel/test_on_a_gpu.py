@@ -7,10 +7,10 @@ import pytest
 import torch
 from accelerated import accelerated, error, lora_gradients, sampled
 
-from framekiln.core.accel.settings import StepCacheSettings
-from framekiln.core.families import memory
 from framekiln.core.families.opening import open_model
+from framekiln.core.model import memory
 from framekiln.core.report import Report
+from framekiln.core.settings.accel import StepCacheSettings
 
 pytestmark = pytest.mark.gpu
 
@@ -97,7 +97,7 @@ def test_cfg_parallel(model, tmp_path, method):
 
 
 def test_the_estimate(model):
-    job = memory.Job(model.defaults.frames, 1024, 1024, batch=16, branches=2, vae_tile=model.defaults.vae_tile)
+    job = memory.Workload(model.defaults.frames, 1024, 1024, batch=16, branches=2, vae_tile=model.defaults.vae_tile)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     sampled(model, CUDA, width=1024, height=1024, batch=16, steps=2)

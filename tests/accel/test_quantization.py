@@ -8,13 +8,13 @@ from safetensors.torch import load_file
 
 from framekiln.core.accel import products, quantize
 from framekiln.core.accel.hardware import Hardware
-from framekiln.core.accel.settings import AccelSettings
 from framekiln.core.errors import KilnError
-from framekiln.core.families.export import save_quantized
 from framekiln.core.families.opening import open_model
-from framekiln.core.sample.request import Request
+from framekiln.core.model.export import save_quantized
 from framekiln.core.sample.sampler import sample
-from framekiln.core.weights import narrow
+from framekiln.core.settings.accel import AccelSettings
+from framekiln.core.settings.request import Request
+from framekiln.core.weights import quantized as low_bit
 
 MODELS = ["tiny-anima", "tiny-hunyuan15"]
 ERRORS = {"int8": 0.02, "fp8_storage": 0.04, "fp8_compute": 0.06, "int4": 0.12}
@@ -36,7 +36,7 @@ def test_a_layer_is_close_for_any_number_of_rows_and_zero_rows_stay_zero(scheme,
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(80, 48, bias=False), torch.randn(1, rows, 80)
     layer.weight[3], x[:, :1] = 0, 0
-    expected, stored = layer(x), narrow.Narrow(layer.weight.data, None)
+    expected, stored = layer(x), low_bit.QuantizedWeight(layer.weight.data, None)
     assert quantize.Converter(scheme, quantize.Quantizable(""), Hardware(CPU), torch.float32)("", layer, stored)
     output = layer(x)
     assert (
@@ -52,7 +52,7 @@ def test_a_layer_is_close_for_any_number_of_rows_and_zero_rows_stay_zero(scheme,
 def test_both_cpu_routes_give_the_product(route, per_row):
     torch.manual_seed(0)
     x, weight = torch.randn(40, 64), torch.randn(32, 64)
-    assert error(route(x, *narrow.to_8_bits(weight, torch.int8, per_row=per_row)), x @ weight.T) < 0.03
+    assert error(route(x, *low_bit.to_8_bits(weight, torch.int8, per_row=per_row)), x @ weight.T) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -85,8 +85,8 @@ def test_auto_spares_the_text_encoder_and_a_small_vae():
 
 def test_an_explicit_choice_is_never_swapped():
     with pytest.raises(KilnError, match=r"cannot be fp8_compute on NVIDIA GeForce RTX 3060.*RTX 40"):
-        blueprint = open_model("tiny-anima").blueprint("dit")
-        quantize.choose("fp8_compute", "denoiser", blueprint, gpu("NVIDIA GeForce RTX 3060", (8, 6)), torch.bfloat16)
+        spec = open_model("tiny-anima").spec("dit")
+        quantize.choose("fp8_compute", "denoiser", spec, gpu("NVIDIA GeForce RTX 3060", (8, 6)), torch.bfloat16)
     with pytest.raises(KilnError, match="VAE's quantization"):
         AccelSettings(quantize_vae="fp8_compute")
 
@@ -206,7 +206,7 @@ def test_a_cancelled_save_leaves_no_file(tmp_path):
 @pytest.mark.parametrize("name", ["int8_product", "int8_product_avx2", "fp8_product"])
 def test_each_product_compiles(name):
     product, dtype = getattr(products, name), torch.float8_e4m3fn if name == "fp8_product" else torch.int8
-    weight, scale = narrow.to_8_bits(torch.randn(48, 64), dtype)
+    weight, scale = low_bit.to_8_bits(torch.randn(48, 64), dtype)
     fast = torch.compile(product, dynamic=True, fullgraph=True, backend="aot_eager")
     for x in (torch.randn(40, 64), torch.randn(70, 64)):
         assert torch.equal(fast(x, weight, scale), product(x, weight, scale))

@@ -11,15 +11,15 @@ from kit import CPU, command
 from oracles import oracle_json
 from PIL import Image
 
-from framekiln.core.accel.settings import METHODS, StepCacheSettings
+from framekiln.core import schedule
 from framekiln.core.accel.step_cache import forecast_plan, magcache, policy
 from framekiln.core.accel.step_cache.calibration import Calibration
 from framekiln.core.accel.step_cache.published import tables
 from framekiln.core.families.opening import open_model
-from framekiln.core.sample import schedule
 from framekiln.core.sample.measure import psnr
-from framekiln.core.sample.request import Request
 from framekiln.core.sample.sampler import profile_file, sample
+from framekiln.core.settings.accel import METHODS, StepCacheSettings
+from framekiln.core.settings.request import Request
 
 each_method = pytest.mark.parametrize("method", METHODS)
 

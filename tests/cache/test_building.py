@@ -15,15 +15,15 @@ from PIL import Image
 
 from framekiln.core.cache.batch import BatchReader
 from framekiln.core.cache.builder import build_cache
-from framekiln.core.cache.settings import CacheSettings
 from framekiln.core.cache.store import DamagedEntryError
-from framekiln.core.data.roots import Roots
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import ASSETS, open_model
-from framekiln.core.families.options import VaeOptions
-from framekiln.core.prefetch import prefetched
-from framekiln.core.weights.blueprint import Blueprint
-from framekiln.core.weights.naming import Source
+from framekiln.core.paths import Roots
+from framekiln.core.settings.cache import CacheSettings
+from framekiln.core.settings.model import VaeOptions
+from framekiln.core.threads import prefetched
+from framekiln.core.weights.naming import WeightSlice
+from framekiln.core.weights.spec import NetworkSpec
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def counts(cache):
 def altered(tmp_path, role, subfolder, change):
     """tiny-anima with other weights in one part."""
     folder = shutil.copytree(ASSETS / "tiny-anima", tmp_path / "model", dirs_exist_ok=True)
-    weights = {key: change(value) for key, value in in_file_naming(open_model("tiny-anima"), role, Source).items()}
+    weights = {key: change(value) for key, value in in_file_naming(open_model("tiny-anima"), role, WeightSlice).items()}
     saved(weights, next((folder / subfolder).glob("*.safetensors")))
     return folder
 
@@ -79,7 +79,7 @@ def test_a_full_cache_loads_nothing_and_a_build_keeps_nothing(tmp_path, monkeypa
     model, source = open_model("tiny-anima"), pictures(tmp_path / "data")
     cached(model, source, tmp_path / "cache")
     assert not any(component.loaded for component in model.components.values())
-    monkeypatch.setattr(Blueprint, "load", lambda *args, **kwargs: pytest.fail("loaded weights"))
+    monkeypatch.setattr(NetworkSpec, "load", lambda *args, **kwargs: pytest.fail("loaded weights"))
     assert counts(cached(model, source, tmp_path / "cache")) == (0, 0)
 
 

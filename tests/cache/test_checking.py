@@ -5,10 +5,10 @@ import torch
 from kit import CPU, cached, clips, command, pictures, saved
 
 from framekiln.core.cache.check import check_cache
-from framekiln.core.cache.settings import CacheSettings
 from framekiln.core.cache.store import Store
-from framekiln.core.families import vae
 from framekiln.core.families.opening import open_model
+from framekiln.core.model import vae
+from framekiln.core.settings.cache import CacheSettings
 
 
 @pytest.fixture

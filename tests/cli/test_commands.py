@@ -17,13 +17,13 @@ from framekiln.core.demo.lessons import NEW_MOTION
 from framekiln.core.errors import KilnError, explained
 from framekiln.core.families.opening import open_model
 from framekiln.core.progress import silent
-from framekiln.core.weights.blueprint import Blueprint
+from framekiln.core.weights.spec import NetworkSpec
 
 TINY = ("--model", "tiny-anima")
 
 
 def test_dataset_lists_and_exports_without_loading_weights(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(Blueprint, "load", lambda *args, **kwargs: pytest.fail("loaded weights"))
+    monkeypatch.setattr(NetworkSpec, "load", lambda *args, **kwargs: pytest.fail("loaded weights"))
     source = pictures(tmp_path / "my set [v2] ü猫", 2, (200, 100))
     (source / "broken.png").write_bytes(b"no picture")
     pasted = '"' + str(source).replace("/", "\\") + '"'

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from framekiln.core.data.load import load_dataset
-from framekiln.core.data.roots import ANYWHERE
-from framekiln.core.data.types import DatasetOptions, MediaSpec
+from framekiln.core.paths import ANYWHERE
+from framekiln.core.settings.dataset import DatasetOptions, MediaSpec
 
 
 class Studio:

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framekiln.core.data.captions import CaptionRule, compose, variants
+from framekiln.core.data.items.captions import CaptionRule, compose, variants
 from framekiln.core.data.limits import MAX_VARIANTS
-from framekiln.core.data.notes import Unusable
-from framekiln.core.data.text import decode_text
+from framekiln.core.media.limits import Unusable
+from framekiln.core.media.text import decode_text
 
 MARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 LINES = st.lists(st.text(st.characters(exclude_categories=("Cc", "Cs"), exclude_characters="\ufeff")), min_size=1)

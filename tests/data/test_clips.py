@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from framekiln.core.data.frames import resample
+from framekiln.core.data.items.frames import resample
 from framekiln.core.data.pixels import load_pixels, pixel_key
 from framekiln.core.data.report import describe
-from framekiln.core.data.writer import write_mp4
 from framekiln.core.errors import KilnError
+from framekiln.core.media.writer import write_mp4
 
 
 def greys(item):

@@ -10,13 +10,13 @@ from PIL import Image
 
 from framekiln.core.data import limits
 from framekiln.core.data.batches import steps_per_epoch
-from framekiln.core.data.config import resolve
 from framekiln.core.data.load import fingerprint
 from framekiln.core.data.notes import Notes
 from framekiln.core.data.pixels import load_mask, load_pixels, pixel_key
-from framekiln.core.data.roots import Roots
-from framekiln.core.data.schema import KEYS
+from framekiln.core.data.sources.config import resolve
+from framekiln.core.data.sources.schema import KEYS
 from framekiln.core.errors import KilnError
+from framekiln.core.paths import Roots
 
 SD = "[general]\ncaption_extension = '.txt'\n[[datasets]]\nresolution = 64\n[[datasets.subsets]]\nimage_dir = 'pics'\n"
 MUSUBI = "[[datasets]]\nresolution = 64\nimage_directory = 'pics'\n"

@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 from oracles import ORACLES, oracle_json
 
-from framekiln.core.data.config import resolve
-from framekiln.core.data.frames import drop_frames
+from framekiln.core.data.items.frames import drop_frames
+from framekiln.core.data.items.rules import rules_for
 from framekiln.core.data.load import load_dataset
-from framekiln.core.data.notes import Notes, Unusable
+from framekiln.core.data.notes import Notes
 from framekiln.core.data.pixels import load_pixels
-from framekiln.core.data.rules import rules_for
-from framekiln.core.data.schema import DEFAULTS
-from framekiln.core.data.subsets import Subset
-from framekiln.core.data.types import DatasetOptions, MediaSpec
+from framekiln.core.data.sources.config import resolve
+from framekiln.core.data.sources.schema import DEFAULTS
+from framekiln.core.data.sources.subsets import Subset
+from framekiln.core.media.limits import Unusable
+from framekiln.core.settings.dataset import DatasetOptions, MediaSpec
 
 pytestmark = pytest.mark.oracle
 

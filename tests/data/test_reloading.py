@@ -5,8 +5,9 @@ import threading
 import pytest
 from PIL import Image
 
-from framekiln.core.data import load, probe
+from framekiln.core.data import load
 from framekiln.core.data.load import fingerprint
+from framekiln.core.media import probe
 
 
 class Cancelled(BaseException):

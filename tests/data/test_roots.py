@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from framekiln.core.data.load import fingerprint
-from framekiln.core.data.roots import ANYWHERE, Roots, clean_path
 from framekiln.core.errors import KilnError
+from framekiln.core.paths import ANYWHERE, Roots, clean_path
 
 REFUSED = r"outside the allowed folders \(.*in\): add a root\.$"
 

@@ -5,12 +5,12 @@ from goldens import CPU, Golden, layout_checkpoint, load_parts
 from oracles import oracle_json
 from safetensors.torch import save_file
 
-from framekiln.core.families import vae
 from framekiln.core.families.anima.family import Anima
 from framekiln.core.families.opening import open_model
-from framekiln.core.families.options import VaeOptions
-from framekiln.core.families.tokenizers import TokenizerFolder
+from framekiln.core.model import vae
+from framekiln.core.model.tokenizers import TokenizerFolder
 from framekiln.core.report import Report
+from framekiln.core.settings.model import VaeOptions
 
 pytestmark = pytest.mark.oracle
 

@@ -8,13 +8,13 @@ from goldens import CPU, Golden, layout_checkpoint, load_parts
 from oracles import oracle_json
 from safetensors.torch import save_file
 
-from framekiln.core.families.base import Loaded
 from framekiln.core.families.hunyuan15 import prompt, vision
 from framekiln.core.families.hunyuan15.family import Hunyuan15
 from framekiln.core.families.opening import open_model
-from framekiln.core.families.options import VaeOptions
-from framekiln.core.families.tokenizers import TokenizerFolder
+from framekiln.core.model.base import Loaded
+from framekiln.core.model.tokenizers import TokenizerFolder
 from framekiln.core.report import Report
+from framekiln.core.settings.model import VaeOptions
 from framekiln.core.weights.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.oracle
@@ -120,12 +120,10 @@ def test_siglip_vision(tmp_path):
     """By its config, as no shape tells a tower's number of heads."""
     golden = Golden.read("siglip_vision")
     config = golden.about["transformers_config"]["SiglipVisionConfig"]
-    blueprint = FAMILY.parts["vision_encoder"].from_folder(
-        Checkpoint.open(golden.write(tmp_path / "v.safetensors")), config
-    )
+    spec = FAMILY.parts["vision_encoder"].from_folder(Checkpoint.open(golden.write(tmp_path / "v.safetensors")), config)
     frame = golden["input.image"].permute(0, 3, 1, 2) * 2 - 1
     golden.check(vision.preprocess(frame, config["image_size"]), "output.pixel_values")
-    loaded = Loaded({"vision_encoder": blueprint.load(torch.float32, CPU)}, CPU, torch.float32)
+    loaded = Loaded({"vision_encoder": spec.load(torch.float32, CPU)}, CPU, torch.float32)
     golden.check(FAMILY.encode_start(loaded, frame, torch.zeros(1, 1))["vision_states"][None], "output.hidden")
 
 

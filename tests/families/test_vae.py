@@ -8,11 +8,11 @@ import torch
 from kit import CPU
 
 from framekiln.core.demo import shapes
-from framekiln.core.families import vae
 from framekiln.core.families.anima import still
 from framekiln.core.families.opening import open_model
-from framekiln.core.families.options import VaeOptions
+from framekiln.core.model import vae
 from framekiln.core.sample.measure import psnr
+from framekiln.core.settings.model import VaeOptions
 
 
 def scene(model, side):

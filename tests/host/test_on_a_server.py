@@ -19,9 +19,9 @@ from framekiln.core.data.pixels import open_picture
 from framekiln.core.families.opening import open_model
 from framekiln.core.progress import silent
 from framekiln.core.sample.conditions import encode_conditions
-from framekiln.core.sample.request import Request
 from framekiln.core.sample.sampler import sample
-from framekiln.core.train.run import Run
+from framekiln.core.settings.request import Request
+from framekiln.core.train.run.folder import Run
 
 pytestmark = pytest.mark.host
 

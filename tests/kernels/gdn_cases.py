@@ -6,8 +6,8 @@ import torch
 from oracles import ORACLES, oracle_json
 from safetensors.torch import load_file
 
-from framekiln.kernels.gdn_reference import plain
-from framekiln.kernels.gdn_types import EPS, Chunk, State
+from framekiln.kernels.gdn.reference import plain
+from framekiln.kernels.gdn.types import EPS, Chunk, State
 
 FEATURES = ("q_rot", "k_rot", "v", "q", "k")
 

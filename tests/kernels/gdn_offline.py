@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from framekiln.kernels.gdn_launch import TILINGS, TritonScan
+from framekiln.kernels.gdn.launch import TILINGS, TritonScan
 
 cases = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("gdn_cases.py"))))
 
@@ -55,7 +55,7 @@ def build(*capabilities):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from framekiln.kernels import gdn_triton
+    from framekiln.kernels.gdn import triton_kernels as gdn_triton
 
     scan = TritonScan()
     scan.kernels = {name: Recorder() for name in TILINGS}

@@ -5,10 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from framekiln.kernels import gdn_reference
-from framekiln.kernels.gdn import GdnScan
-from framekiln.kernels.gdn_merged import merged
-from framekiln.kernels.gdn_reference import flip_free, plain
+from framekiln.kernels.gdn import reference as gdn_reference
+from framekiln.kernels.gdn.merged import merged
+from framekiln.kernels.gdn.reference import flip_free, plain
+from framekiln.kernels.gdn.scan import GdnScan
 
 from . import gdn_cases as cases
 
@@ -85,7 +85,7 @@ def test_without_triton_the_merged_form_runs_and_says_why(monkeypatch):
 
 def test_a_wrong_merged_form_falls_back_for_that_model_only(monkeypatch):
     healthy = GdnScan()
-    monkeypatch.setattr("framekiln.kernels.gdn.merged", lambda chunk, state: merged(chunk))
+    monkeypatch.setattr("framekiln.kernels.gdn.scan.merged", lambda chunk, state: merged(chunk))
     broken = GdnScan()
     for scan in (broken, healthy):
         cases.check_against_reference(scan, SHAPES[2])

@@ -10,9 +10,9 @@ import pytest
 import torch
 from oracles import ORACLES, REPO
 
-from framekiln.kernels.gdn import GdnScan
-from framekiln.kernels.gdn_launch import TILINGS, TritonScan
-from framekiln.kernels.gdn_reference import plain
+from framekiln.kernels.gdn.launch import TILINGS, TritonScan
+from framekiln.kernels.gdn.reference import plain
+from framekiln.kernels.gdn.scan import GdnScan
 
 from . import gdn_cases as cases
 

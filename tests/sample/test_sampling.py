@@ -7,13 +7,14 @@ import torch
 from kit import CPU, anima_tensors, hunyuan_tensors, saved, with_dit
 from PIL import Image
 
+from framekiln.core import schedule
 from framekiln.core.demo import judge, shapes
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import ASSETS, open_model
 from framekiln.core.report import Report
-from framekiln.core.sample import schedule, solvers
-from framekiln.core.sample.request import Request
+from framekiln.core.sample import solvers
 from framekiln.core.sample.sampler import sample
+from framekiln.core.settings.request import Request
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +149,7 @@ def test_bf16_is_close_to_fp32(name):
     velocities = []
     for precision in ("bf16", "fp32"):
         model = open_model(name, precision=precision)
-        shape = model.family.latent_shape(model.blueprint("vae"), model.defaults.frames, 64, 64)
+        shape = model.family.latent_shape(model.spec("vae"), model.defaults.frames, 64, 64)
         latent = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
         with model.use([*model.family.text_roles, *model.family.denoiser_roles], CPU) as loaded:
             denoiser = model.family.denoiser(loaded, Report())

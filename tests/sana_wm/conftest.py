@@ -4,8 +4,8 @@ import tiny_sana
 import torch
 from PIL import Image
 
-from framekiln.core.families.sana_wm.convert import convert
-from framekiln.core.families.sana_wm.folders import CONVERTED, PICKLE, open_folder
+from framekiln.core.families.sana_wm.parts.convert import convert
+from framekiln.core.families.sana_wm.parts.folders import CONVERTED, PICKLE, open_folder
 
 from .sana_loading import load
 

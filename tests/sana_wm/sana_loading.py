@@ -1,25 +1,25 @@
 import torch
 
-from framekiln.core.families.base import Loaded
-from framekiln.core.families.sana_wm.camera import CameraPath
-from framekiln.core.families.sana_wm.folders import find_tokenizers
-from framekiln.core.families.sana_wm.parts import check_fit
+from framekiln.core.families.sana_wm.camera.path import CameraPath
+from framekiln.core.families.sana_wm.parts.dit import check_fit
+from framekiln.core.families.sana_wm.parts.folders import find_tokenizers
 from framekiln.core.families.sana_wm.prompt import encode_negative, encode_prompt
-from framekiln.core.families.sana_wm.settings import WorldSettings
 from framekiln.core.families.sana_wm.shot import Shot
 from framekiln.core.families.sana_wm.start import encode_start
+from framekiln.core.model.base import Loaded
 from framekiln.core.progress import silent
-from framekiln.core.sample.world import walk
-from framekiln.core.sample.world_plan import plan_walk
-from framekiln.core.sample.world_request import WorldRequest
+from framekiln.core.settings.sana_wm import WorldSettings
+from framekiln.core.world.plan import plan_walk
+from framekiln.core.world.request import WorldRequest
+from framekiln.core.world.walk import walk
 
 PROMPT, NEGATIVE, FOV = "A path through a pine forest.", "blurry", 64.0
 
 
-def load(blueprints, dtype=torch.float32, device="cpu"):
-    check_fit(blueprints)
-    nets = {role: blueprint.load(dtype, torch.device(device)) for role, blueprint in blueprints.items()}
-    tokenizers = {name: folder.tokenizer for name, folder in find_tokenizers(blueprints).items()}
+def load(specs, dtype=torch.float32, device="cpu"):
+    check_fit(specs)
+    nets = {role: spec.load(dtype, torch.device(device)) for role, spec in specs.items()}
+    tokenizers = {name: folder.tokenizer for name, folder in find_tokenizers(specs).items()}
     return Loaded(nets, torch.device(device), dtype, tokenizers)
 
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from framekiln.core.errors import KilnError
-from framekiln.core.families.sana_wm import pose_files
-from framekiln.core.families.sana_wm.camera import CameraPath
-from framekiln.core.families.sana_wm.plot import plot
-from framekiln.core.families.sana_wm.settings import MAX_FRAMES
+from framekiln.core.families.sana_wm.camera import pose_files
+from framekiln.core.families.sana_wm.camera.path import CameraPath
+from framekiln.core.families.sana_wm.camera.plot import plot
+from framekiln.core.settings.sana_wm import MAX_FRAMES
 
 TOUR = CameraPath.from_actions("w-5,ldi-7")
 

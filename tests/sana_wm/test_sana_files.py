@@ -7,9 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from framekiln.core.errors import KilnError
-from framekiln.core.families.sana_wm import folders, vae_parts
-from framekiln.core.families.sana_wm.convert import convert
-from framekiln.core.families.sana_wm.parts import PARTS, REFINER_ROLES, REFINER_TEXT_ROLES, check_fit
+from framekiln.core.families.sana_wm.parts import folders
+from framekiln.core.families.sana_wm.parts import vae as vae_parts
+from framekiln.core.families.sana_wm.parts.convert import convert
+from framekiln.core.families.sana_wm.parts.dit import PARTS, REFINER_ROLES, REFINER_TEXT_ROLES, check_fit
 from framekiln.core.families.sana_wm.refiner import encode_refiner_prompt
 from framekiln.core.families.sana_wm.streaming import stream
 from framekiln.core.report import Report
@@ -23,9 +24,9 @@ def files(tmp_path_factory, sana_streaming):
     """A lone file for every role."""
     folder = tmp_path_factory.mktemp("lone")
     found = tiny_sana.single_files(folder)
-    for role, blueprint in folders.open_folder(sana_streaming).items():
+    for role, spec in folders.open_folder(sana_streaming).items():
         if role in REFINER_ROLES:
-            (source,) = blueprint.checkpoint.path.glob("*.safetensors")
+            (source,) = spec.checkpoint.path.glob("*.safetensors")
             found[role] = shutil.copy(source, folder / f"{role}.safetensors")
     shutil.copytree(folder / "gemma2_tokenizer", folder / "gemma3_tokenizer")
     return found
@@ -37,10 +38,10 @@ def walk(loaded, picture):
 
 
 def test_lone_files_give_the_same_video_as_the_folder(files, streamed, picture):
-    blueprints = {role: PARTS[role].from_file(Checkpoint.open(file)) for role, file in files.items()}
-    assert set(blueprints) == set(PARTS) and blueprints["vae"].config["decoder_causal"]
-    assert folders.likely_mode(blueprints["dit"]) == "streaming"
-    assert torch.equal(walk(load(blueprints), picture), walk(streamed, picture))
+    specs = {role: PARTS[role].from_file(Checkpoint.open(file)) for role, file in files.items()}
+    assert set(specs) == set(PARTS) and specs["vae"].config["decoder_causal"]
+    assert folders.likely_mode(specs["dit"]) == "streaming"
+    assert torch.equal(walk(load(specs), picture), walk(streamed, picture))
 
 
 def test_each_part_recognises_only_its_own_file(files):
@@ -50,10 +51,10 @@ def test_each_part_recognises_only_its_own_file(files):
 
 def test_both_folders_open(sana_diffusers, sana_streaming, tmp_path):
     for folder, mode in ((sana_diffusers, "bidirectional"), (sana_streaming, "streaming")):
-        blueprints = folders.open_folder(folder)
+        specs = folders.open_folder(folder)
         assert folders.is_model_folder(folder) and folders.unconverted(folder) is None
-        assert set(blueprints) == set(PARTS) and folders.likely_mode(blueprints["dit"]) == mode
-        assert not any("audio" in name for name, _ in blueprints["refiner"].skeleton.named_parameters())
+        assert set(specs) == set(PARTS) and folders.likely_mode(specs["dit"]) == mode
+        assert not any("audio" in name for name, _ in specs["refiner"].skeleton.named_parameters())
     assert not folders.is_model_folder(tmp_path)
     with pytest.raises(KilnError, match="download the whole folder"):
         folders.open_folder(tmp_path)
@@ -116,8 +117,8 @@ def test_conversion_keeps_only_the_generator_and_may_go_anywhere(tmp_path):
         key: value.bfloat16() if value.ndim > 1 else value for key, value in tiny_sana.published_weights().items()
     }
     torch.testing.assert_close(load_file(target), expected, atol=0, rtol=0)
-    blueprints = folders.open_folder(folder, target)
-    assert set(blueprints) == {"dit", "vae"} and folders.likely_mode(blueprints["dit"]) == "streaming"
+    specs = folders.open_folder(folder, target)
+    assert set(specs) == {"dit", "vae"} and folders.likely_mode(specs["dit"]) == "streaming"
 
 
 def test_a_cancelled_conversion_leaves_the_old_file(sana_streaming, tmp_path):

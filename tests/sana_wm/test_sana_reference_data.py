@@ -6,12 +6,12 @@ import torch
 from oracles import ORACLES, oracle_json
 from safetensors.torch import load_file
 
-from framekiln.core.families.sana_wm.camera import CameraPath
+from framekiln.core.families.sana_wm.camera.path import CameraPath
+from framekiln.core.families.sana_wm.camera.rays import Track
 from framekiln.core.families.sana_wm.denoiser import Dit
-from framekiln.core.families.sana_wm.parts import PARTS
-from framekiln.core.families.sana_wm.rays import Track
-from framekiln.core.families.sana_wm.settings import CELL, DIALECTS, STRIDE, chunks
+from framekiln.core.families.sana_wm.parts.dit import PARTS
 from framekiln.core.families.sana_wm.streaming import TIMESTEPS, Stream
+from framekiln.core.settings.sana_wm import CELL, DIALECTS, STRIDE, chunks
 from framekiln.core.weights.checkpoint import Checkpoint
 from framekiln.core.weights.header import Stored
 
@@ -25,8 +25,8 @@ class Golden:
         file = ORACLES / "golden/sana_wm_streaming.safetensors"
         self.about, self.data = oracle_json("golden/sana_wm_streaming.json"), load_file(file)
         self.tolerance = {key: self.about["tolerance"][key] for key in ("atol", "rtol")}
-        self.blueprint = PARTS["dit"].from_file(Checkpoint.open(file))
-        self.loaded = load({"dit": self.blueprint})
+        self.spec = PARTS["dit"].from_file(Checkpoint.open(file))
+        self.loaded = load({"dit": self.spec})
         self.latents = self.data["input.latents"]
         poses = CameraPath(self.data["input.poses_c2w"][0]).relative()
         self.track = Track(poses, self.data["input.intrinsics"][0] / CELL, *self.latents.shape[3:])
@@ -62,7 +62,7 @@ def as_stored(state):
 
 def test_sana_wm_streaming_config_and_camera(golden):
     (expected,) = golden.about["diffusers_config"].values()
-    assert {key: golden.blueprint.config[key] for key in expected} == expected
+    assert {key: golden.spec.config[key] for key in expected} == expected
     tolerance = {"atol": golden.about["tolerance"]["atol_for_camera_tensors"], "rtol": 0}
     rays = torch.cat([golden.track.plucker(span) for span in chunks(golden.latents.shape[2])], dim=2)
     torch.testing.assert_close(rays, golden.data["input.chunk_plucker"], **tolerance)

@@ -16,12 +16,12 @@ from framekiln.core.errors import KilnError
 from framekiln.core.families.sana_wm import layers
 from framekiln.core.families.sana_wm.bidirectional import Bidirectional
 from framekiln.core.families.sana_wm.decoding import decode_chunks
-from framekiln.core.families.sana_wm.folders import open_folder
+from framekiln.core.families.sana_wm.parts.folders import open_folder
 from framekiln.core.families.sana_wm.refiner import encode_refiner_prompt
-from framekiln.core.families.sana_wm.settings import WorldSettings
 from framekiln.core.families.sana_wm.start import encode_start
 from framekiln.core.families.sana_wm.streaming import stream, stream_latents
 from framekiln.core.report import Report
+from framekiln.core.settings.sana_wm import WorldSettings
 
 from .sana_loading import PROMPT, load, make_shot, only
 
@@ -30,7 +30,7 @@ class Cancel(BaseException):
     pass
 
 
-class Meter(TorchDispatchMode):
+class ThroughputMeter(TorchDispatchMode):
     """Counts the work of every operation, and the bytes of the tensors that they made and that are still alive."""
 
     def __init__(self):
@@ -63,7 +63,7 @@ class Meter(TorchDispatchMode):
 
 def test_memory_and_work_are_flat_from_chunk_3_to_chunk_30(streamed, picture):
     shot = make_shot(streamed, picture, f"lw-{31 * 24}", width=64)
-    with Meter() as meter:
+    with ThroughputMeter() as meter:
         laps = [meter.lap() for _ in stream(only(streamed, "dit", "vae"), shot, Report())]
     assert len(laps) == 31 and laps[3]["flops"] > 0 and laps[3]["peak"] > laps[3]["alive"] > 0
     assert all(lap == laps[3] for lap in laps[3:])
@@ -222,8 +222,8 @@ def test_everything_imports_without_the_model_libraries():
 import importlib, pkgutil, sys
 sys.modules.update(dict.fromkeys(["diffusers", "transformers", "triton", "accelerate"]))
 for package in map(importlib.import_module, ["framekiln.kernels", "framekiln.core.families.sana_wm"]):
-    for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
-        if not module.name.endswith("gdn_triton"):
+    for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        if not module.name.endswith("triton_kernels"):
             importlib.import_module(module.name)
 """
     subprocess.run([sys.executable, "-P", "-c", script], check=True)

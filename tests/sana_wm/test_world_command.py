@@ -12,11 +12,11 @@ from kit import command, pictures
 from PIL import Image
 
 from framekiln.core.cli import main, options
-from framekiln.core.data.writer import mp4_writer
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
-from framekiln.core.families.sana_wm.camera import CameraPath
-from framekiln.core.families.sana_wm.folders import CONVERTED
+from framekiln.core.families.sana_wm.camera.path import CameraPath
+from framekiln.core.families.sana_wm.parts.folders import CONVERTED
+from framekiln.core.media.writer import mp4_writer
 
 from .sana_loading import FOV, PROMPT, walked
 

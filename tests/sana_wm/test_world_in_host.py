@@ -11,8 +11,8 @@ from comfy_server import Failure, example, find, node
 from PIL import Image
 
 from framekiln.core.families.opening import open_model
-from framekiln.core.families.sana_wm.camera import CameraPath
-from framekiln.core.families.sana_wm.folders import CONVERTED
+from framekiln.core.families.sana_wm.camera.path import CameraPath
+from framekiln.core.families.sana_wm.parts.folders import CONVERTED
 
 from .sana_loading import FOV, PROMPT, walked
 

@@ -6,19 +6,19 @@ import tiny_sana
 import torch
 from oracles import REPO
 
-from framekiln.core.accel.settings import AccelSettings
 from framekiln.core.errors import KilnError
-from framekiln.core.families.memory import GB
 from framekiln.core.families.opening import open_model
 from framekiln.core.families.sana_wm.bidirectional import Bidirectional
 from framekiln.core.families.sana_wm.decoding import CausalDecoder
 from framekiln.core.families.sana_wm.denoiser import Dit
 from framekiln.core.families.sana_wm.footprint import decoder_state, dit_at_work
 from framekiln.core.families.sana_wm.streaming import Stream, stream_latents
+from framekiln.core.model.memory import GB
 from framekiln.core.report import Report
-from framekiln.core.sample import world_memory
-from framekiln.core.sample.world import walk
-from framekiln.core.sample.world_text import encode_for_refiner, encode_prompts
+from framekiln.core.settings.accel import AccelSettings
+from framekiln.core.world import memory as world_memory
+from framekiln.core.world.text import encode_for_refiner, encode_prompts
+from framekiln.core.world.walk import walk
 
 from .sana_loading import make_shot, planned
 
@@ -82,7 +82,7 @@ def test_so_is_the_dit_s_share_which_the_vae_s_hides_above(wider, picture, optio
             )
         )
     latent = (tiny_sana.CHANNELS, 4 if streaming else 7, *shot.start.latent.shape[3:])
-    footprint = model.family.footprint(model.blueprint("dit"), latent, True, device, torch.float32)
+    footprint = model.family.footprint(model.spec("dit"), latent, True, device, torch.float32)
     expected = dit_at_work(footprint.stream * (1 if streaming else 2), 4, streaming=streaming)
     expected += len(loaded.nets["dit"].blocks) * footprint.kept_per_block * 4 * streaming
     assert expected == pytest.approx(measured, rel=0.2)
@@ -94,10 +94,10 @@ def test_the_carried_state_is_counted_to_the_byte(sana_streaming, streamed, pict
     decoder = CausalDecoder(streamed.nets["vae"].decoder)
     for frames in (4, 3, 3):
         decoder(walk.advance(torch.randn(1, tiny_sana.CHANNELS, frames, 2, 3)))
-    footprint = model.family.footprint(model.blueprint("dit"), (8, 4, 2, 3), True, CPU, torch.float32)
+    footprint = model.family.footprint(model.spec("dit"), (8, 4, 2, 3), True, CPU, torch.float32)
     normaliser = tiny_sana.DIT_CONFIG["hidden_size"] * 4
     assert 2 * footprint.kept_per_block * 4 + normaliser == walk.nbytes
-    assert decoder_state(model.blueprint("vae"), 6, 4) == decoder.nbytes
+    assert decoder_state(model.spec("vae"), 6, 4) == decoder.nbytes
 
 
 def test_a_preset_offloads_no_more_than_it_must_or_says_what_to_change(wider, picture, monkeypatch):

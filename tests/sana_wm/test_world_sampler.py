@@ -7,15 +7,15 @@ import torch
 from PIL import Image
 
 from framekiln.core.accel import compile as compiling
-from framekiln.core.accel.settings import AccelSettings, StepCacheSettings
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
-from framekiln.core.families.sana_wm import folders
+from framekiln.core.families.sana_wm.parts import folders
 from framekiln.core.families.sana_wm.refiner import encode_refiner_prompt
 from framekiln.core.families.sana_wm.streaming import stream
 from framekiln.core.report import Report
-from framekiln.core.sample.world import walk
-from framekiln.core.weights.narrow import is_narrow
+from framekiln.core.settings.accel import AccelSettings, StepCacheSettings
+from framekiln.core.weights.quantized import is_quantized
+from framekiln.core.world.walk import walk
 
 from .sana_loading import PROMPT, make_shot, planned, walked
 
@@ -151,8 +151,10 @@ def test_quantization_reaches_its_parts_and_stays_close(sana_streaming, model, p
     if "dit" in roles:
         with narrow.use(["dit"], CPU) as loaded:
             block = loaded.nets["dit"].blocks[0]
-        assert all(map(is_narrow, (block.attn.qkv, block.attn.k_proj_cam, block.mlp.point_conv.conv, block.mlp.t_conv)))
-        assert not any(map(is_narrow, (block.attn.beta_proj, block.attn.gate_proj, block.mlp.depth_conv.conv)))
+        assert all(
+            map(is_quantized, (block.attn.qkv, block.attn.k_proj_cam, block.mlp.point_conv.conv, block.mlp.t_conv))
+        )
+        assert not any(map(is_quantized, (block.attn.beta_proj, block.attn.gate_proj, block.mlp.depth_conv.conv)))
 
 
 def test_a_remembered_prompt_loads_no_text_encoder_and_a_cut_one_always_says_so(sana_streaming, model, picture):
@@ -244,7 +246,7 @@ def test_the_pickle_is_converted_once_and_never_changed(sana_streaming, picture,
     before = snapshot()
     with pytest.raises(KilnError, match="which convert it"):
         open_model(folder)
-    target = open_model(folder, conversions=ours).blueprint("dit").checkpoint.path
+    target = open_model(folder, conversions=ours).spec("dit").checkpoint.path
     assert target.parent == (folder / "sana_dit" if writable else ours)
     assert {file: facts for file, facts in snapshot().items() if file != target} == before
 

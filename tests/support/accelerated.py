@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 from kit import CPU
 
-from framekiln.core.accel.settings import AccelSettings
 from framekiln.core.cache.batch import Batch
 from framekiln.core.report import Report
-from framekiln.core.sample.request import Request
 from framekiln.core.sample.sampler import sample
-from framekiln.core.train.adapter import attached
+from framekiln.core.settings.accel import AccelSettings
+from framekiln.core.settings.request import Request
+from framekiln.core.settings.train import TrainSettings
+from framekiln.core.train.adapter.adapter import attached
 from framekiln.core.train.objective import flow_loss
-from framekiln.core.train.settings import TrainSettings
 
 
 def accelerated(model, **settings):
@@ -28,7 +28,7 @@ def lora_gradients(model, device=CPU, report=None):
     with model.use(model.family.text_roles, device) as loaded:
         texts = tuple(model.family.encode_text(loaded, text) for text in ("a red circle", "a big blue square"))
     generator, report = torch.Generator().manual_seed(0), report or Report()
-    shape = model.family.latent_shape(model.blueprint("vae"), model.defaults.frames, 64, 64)
+    shape = model.family.latent_shape(model.spec("vae"), model.defaults.frames, 64, 64)
     batch = Batch((), torch.randn(2, *shape, generator=generator), texts, torch.ones(1))
     with (
         model.use(model.family.denoiser_roles, device, report=report, training=True) as loaded,

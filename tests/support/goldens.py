@@ -6,7 +6,7 @@ import torch
 from oracles import ORACLES, oracle_json
 from safetensors.torch import load_file, save_file
 
-from framekiln.core.families.base import Loaded
+from framekiln.core.model.base import Loaded
 from framekiln.core.weights.checkpoint import Checkpoint
 from framekiln.core.weights.header import Stored
 

@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 from framekiln.core.cache.builder import build_cache
 from framekiln.core.cli.main import main
 from framekiln.core.data.load import load_dataset
-from framekiln.core.data.types import DatasetOptions
-from framekiln.core.data.writer import write_mp4
 from framekiln.core.demo import shapes
 from framekiln.core.families.anima import parts as anima
 from framekiln.core.families.hunyuan15 import names as hunyuan
 from framekiln.core.families.opening import open_model
+from framekiln.core.media.writer import write_mp4
+from framekiln.core.settings.dataset import DatasetOptions
 
 CPU = torch.device("cpu")
 FRAMEKILN = str(Path(sysconfig.get_path("scripts"), "framekiln"))
@@ -47,7 +47,7 @@ def cached(model, source, folder, settings=None, **options):
 def in_file_naming(model, role, naming, prefix=""):
     """A loaded network's weights as a single file holds them."""
     pieces = {}
-    for key, value in model.blueprint(role).load(torch.float32, CPU).named_parameters():
+    for key, value in model.spec(role).load(torch.float32, CPU).named_parameters():
         source = naming(key)
         rows = value.data.roll(len(value) // 2, 0) if source.swapped else value.data
         pieces.setdefault(prefix + source.key, {})[source.part] = rows
@@ -56,7 +56,7 @@ def in_file_naming(model, role, naming, prefix=""):
 
 def anima_tensors(prefix="net."):
     model = open_model("tiny-anima")
-    adapter = in_file_naming(model, "adapter", anima.Source, prefix + "llm_adapter.")
+    adapter = in_file_naming(model, "adapter", anima.WeightSlice, prefix + "llm_adapter.")
     return in_file_naming(model, "dit", anima.dit_naming, prefix) | adapter
 
 

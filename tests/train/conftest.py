@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 from framekiln.core.cache.index import Cache
 from framekiln.core.families.anima.parts import dit_naming
 from framekiln.core.families.hunyuan15 import names
-from framekiln.core.families.model import Model
 from framekiln.core.families.opening import open_model
+from framekiln.core.model.model import Model
 from framekiln.core.progress import silent
 from framekiln.core.report import Report
+from framekiln.core.settings.train import TrainSettings
 from framekiln.core.train.loop import train
-from framekiln.core.train.run import Run
-from framekiln.core.train.settings import TrainSettings
+from framekiln.core.train.run.folder import Run
 
 QUICK = {"steps": 3, "rank": 4, "gradient_checkpointing": False}
 

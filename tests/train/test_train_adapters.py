@@ -12,13 +12,13 @@ from safetensors.torch import load_file
 
 from framekiln.core.errors import KilnError
 from framekiln.core.families.anima.denoiser import Context
-from framekiln.core.families.model import Model
 from framekiln.core.families.opening import open_model
+from framekiln.core.model.model import Model
 from framekiln.core.report import Report
-from framekiln.core.train.adapter import attached
+from framekiln.core.settings.train import TrainSettings
+from framekiln.core.train.adapter.adapter import attached
+from framekiln.core.train.adapter.start import load_start
 from framekiln.core.train.plan import plan_run
-from framekiln.core.train.settings import TrainSettings
-from framekiln.core.train.start import load_start
 
 KINDS = {
     "lora": {},

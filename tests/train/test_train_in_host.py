@@ -16,7 +16,7 @@ from browser import browser
 from comfy_server import Failure, node
 
 from framekiln.core.demo.lessons import NEW_SHAPE
-from framekiln.core.train.run import Run
+from framekiln.core.train.run.folder import Run
 
 pytestmark = pytest.mark.host
 

@@ -6,9 +6,9 @@ from kit import CPU, cached, pictures
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
 from framekiln.core.report import Report
+from framekiln.core.settings.train import TrainSettings
 from framekiln.core.train.loop import train
-from framekiln.core.train.run import Run
-from framekiln.core.train.settings import TrainSettings
+from framekiln.core.train.run.folder import Run
 
 
 def test_a_lora_that_a_loader_holds_open_costs_no_steps(tmp_path, monkeypatch):

@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 
 from framekiln.core.errors import KilnError
 from framekiln.core.report import Report
-from framekiln.core.train.adapter import attached
-from framekiln.core.train.feed import Feed
+from framekiln.core.settings.train import ADAPTERS, TrainSettings
+from framekiln.core.train.adapter.adapter import attached
+from framekiln.core.train.loader import BatchLoader
 from framekiln.core.train.objective import draw_sigmas, flow_loss, learning_rate
-from framekiln.core.train.run import Run
-from framekiln.core.train.settings import ADAPTERS, TrainSettings
+from framekiln.core.train.run.folder import Run
 from framekiln.core.train.trainer import Trainer
 
 
@@ -31,30 +31,30 @@ def trainer_for(kiln, **settings):
         attached(model.family, loaded.nets["dit"], settings, kit.CPU) as adapter,
     ):
         denoiser = model.family.denoiser(loaded, Report(), checkpointing=settings.gradient_checkpointing)
-        yield Trainer(denoiser, adapter, settings), Feed(kiln.cache, settings, kit.CPU)
+        yield Trainer(denoiser, adapter, settings), BatchLoader(kiln.cache, settings, kit.CPU)
 
 
 def applied_gradient(kiln, positions, warm=False, **settings):
     """What the optimizer is given for these batches. After a `warm` step no factor is zero."""
     seen = []
-    with trainer_for(kiln, accumulation=len(positions), **settings) as (trainer, feed):
+    with trainer_for(kiln, accumulation=len(positions), **settings) as (trainer, loader):
         if warm:
-            trainer.advance([feed.draw(9)])
+            trainer.train_step([loader.draw(9)])
         parameters = trainer.adapter.parameters.values()
         trainer.optimizer.register_step_pre_hook(lambda *_: seen.extend(p.grad.flatten().clone() for p in parameters))
-        trainer.advance(map(feed.draw, positions))
+        trainer.train_step(map(loader.draw, positions))
     return torch.cat(seen)
 
 
 def loss_of(kiln, change=lambda batch: batch, sigma=0.3, weighting="none", position=0):
-    with trainer_for(kiln) as (trainer, feed), torch.no_grad():
-        draw = feed.draw(position)
+    with trainer_for(kiln) as (trainer, loader), torch.no_grad():
+        draw = loader.draw(position)
         return flow_loss(trainer.denoiser, change(draw.batch), torch.tensor([sigma]), draw.generator, weighting).item()
 
 
 def test_the_loss_is_the_error_of_the_velocity_on_the_straight_path(kiln):
-    with trainer_for(kiln) as (trainer, feed), torch.no_grad():
-        draw, denoiser = feed.draw(0), trainer.denoiser
+    with trainer_for(kiln) as (trainer, loader), torch.no_grad():
+        draw, denoiser = loader.draw(0), trainer.denoiser
         clean = draw.batch.latents
         noise = torch.randn(clean.shape, generator=draw.generator)
         velocity = denoiser(0.7 * clean + 0.3 * noise, torch.tensor([0.3]), denoiser.prepare(draw.batch.conditions))
@@ -91,11 +91,11 @@ def test_checkpointing_gives_the_same_gradients(kiln, adapter):
 
 def test_checkpointing_does_not_recompute_a_block_s_last_product(kiln):
     finished = []
-    with trainer_for(kiln, gradient_checkpointing=True) as (trainer, feed), ExitStack() as hooks:
+    with trainer_for(kiln, gradient_checkpointing=True) as (trainer, loader), ExitStack() as hooks:
         ff = trainer.denoiser.loaded.nets["dit"].transformer_blocks[1].ff.net
         for name, layer in (("first", ff[0].proj), ("last", ff[2])):
             hooks.enter_context(layer.base_layer.register_forward_hook(lambda *_, name=name: finished.append(name)))
-        trainer.advance([feed.draw(0)])
+        trainer.train_step([loader.draw(0)])
     assert finished == ["first", "last", "first"]
 
 
@@ -119,16 +119,16 @@ def test_the_scheduled_rate_and_the_decay_reach_the_weights(kiln):
 
 @pytest.mark.parametrize("rate", [0, 0.25, 1])
 def test_caption_dropout_trains_on_the_empty_caption(kiln, rate):
-    feed, empty = Feed(kiln.cache, TrainSettings(caption_dropout=rate), kit.CPU), kiln.cache.empty_text
+    loader, empty = BatchLoader(kiln.cache, TrainSettings(caption_dropout=rate), kit.CPU), kiln.cache.empty_text
     ids = kiln.cache.store.read(empty)["t5_ids"]
-    dropped = sum(torch.equal(feed.draw(n).batch.conditions[0]["t5_ids"], ids) for n in range(300))
+    dropped = sum(torch.equal(loader.draw(n).batch.conditions[0]["t5_ids"], ids) for n in range(300))
     assert abs(dropped - 300 * rate) <= 4 * math.sqrt(300 * rate * (1 - rate))
-    assert not any(torch.equal(draw.batch.conditions[0]["t5_ids"], ids) for draw in feed.validation())
+    assert not any(torch.equal(draw.batch.conditions[0]["t5_ids"], ids) for draw in loader.validation())
 
 
 def test_an_epoch_holds_every_item_once_and_none_that_is_held_out(kiln):
-    feed = Feed(kiln.cache, TrainSettings(), kit.CPU)
-    epochs = [[feed.draw(5 * epoch + n).batch.paths[0] for n in range(5)] for epoch in (0, 1)]
+    loader = BatchLoader(kiln.cache, TrainSettings(), kit.CPU)
+    epochs = [[loader.draw(5 * epoch + n).batch.paths[0] for n in range(5)] for epoch in (0, 1)]
     assert epochs[0] != epochs[1]
     assert (
         sorted(epochs[0]) == sorted(epochs[1]) == sorted(i.path for i in kiln.cache.dataset.items if not i.validation)
@@ -225,17 +225,17 @@ def test_prodigy_starts_at_rate_one_and_finds_its_step_size(kiln):
 
 def test_schedule_free_saves_and_validates_its_evaluation_weights(kiln):
     pytest.importorskip("schedulefree")
-    with trainer_for(kiln, optimizer="schedulefree", gradient_checkpointing=False) as (trainer, feed):
+    with trainer_for(kiln, optimizer="schedulefree", gradient_checkpointing=False) as (trainer, loader):
         for position in range(3):
-            trainer.advance([feed.draw(position)])
+            trainer.train_step([loader.draw(position)])
         training = trainer.adapter.export()
         trainer.optimizer.eval()
         averaged = trainer.adapter.export()
     trained = kiln.train(optimizer="schedulefree", save_every=1)
     assert all(torch.equal(value, averaged[key]) for key, value in trained.tensors.items())
     assert not all(torch.equal(value, training[key]) for key, value in averaged.items())
-    with trainer_for(replace(kiln, model=kiln.model.with_lora(trained.run.lora))) as (trainer, feed):
-        assert trainer.validate(feed.validation()) == pytest.approx(trained.of("validation", "validation_loss")[-1])
+    with trainer_for(replace(kiln, model=kiln.model.with_lora(trained.run.lora))) as (trainer, loader):
+        assert trainer.validate(loader.validation()) == pytest.approx(trained.of("validation", "validation_loss")[-1])
 
 
 def test_a_missing_optimizer_says_what_to_install(kiln, monkeypatch):

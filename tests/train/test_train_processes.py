@@ -16,7 +16,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
-from framekiln.core.train.run import Run
+from framekiln.core.train.run.folder import Run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX signals and the interface lo")
 

@@ -12,8 +12,8 @@ import torch
 
 from framekiln.core.cli.main import main
 from framekiln.core.errors import KilnError
-from framekiln.core.train.run import Run, run_for_data
-from framekiln.core.train.settings import OPTIMIZERS
+from framekiln.core.settings.train import OPTIMIZERS
+from framekiln.core.train.run.folder import Run, run_for_data
 
 PACKAGES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt", "schedulefree": "schedulefree"}
 

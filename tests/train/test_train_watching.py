@@ -14,36 +14,36 @@ import pytest
 import torch
 from PIL import Image
 
-from framekiln.core.cache.settings import CacheSettings
-from framekiln.core.families import vae
 from framekiln.core.families.anima.denoiser import AnimaDenoiser
 from framekiln.core.families.opening import open_model
-from framekiln.core.sample.request import Request
+from framekiln.core.model import vae
 from framekiln.core.sample.sampler import sample
+from framekiln.core.settings.cache import CacheSettings
+from framekiln.core.settings.request import Request
 from framekiln.core.train.previews import latest_previews, preview_frames
 from framekiln.core.train.trainer import Trainer
-from framekiln.core.weights.blueprint import Blueprint
 from framekiln.core.weights.checkpoint import Checkpoint
+from framekiln.core.weights.spec import NetworkSpec
 
 PREVIEWS = {"preview_prompts": ("a red circle", "a blue square"), "preview_steps": 2}
 
 
 @pytest.fixture
 def loads(monkeypatch):
-    """Each network that gets loaded: its blueprint and a weak reference to it."""
-    load, seen = Blueprint.load, []
+    """Each network that gets loaded: its spec and a weak reference to it."""
+    load, seen = NetworkSpec.load, []
 
-    def watched(blueprint, *args):
-        net = load(blueprint, *args)
-        seen.append((blueprint, weakref.ref(net)))
+    def watched(spec, *args):
+        net = load(spec, *args)
+        seen.append((spec, weakref.ref(net)))
         return net
 
-    monkeypatch.setattr(Blueprint, "load", watched)
+    monkeypatch.setattr(NetworkSpec, "load", watched)
     return seen
 
 
 def roles(model, loads):
-    return [role for blueprint, _ in loads for role, own in model.blueprints.items() if own is blueprint]
+    return [role for spec, _ in loads for role, own in model.specs.items() if own is spec]
 
 
 def test_step_events_carry_rate_time_left_and_memory(kiln):
@@ -237,8 +237,8 @@ def test_a_video_model_trains_resumes_and_previews_clips(kiln, tmp_path, task, a
 
 
 def test_a_cancel_frees_the_weights_and_moments_while_its_traceback_lives(kiln, monkeypatch):
-    advance, trainers = Trainer.advance, []
-    monkeypatch.setattr(Trainer, "advance", lambda own, draws: trainers.append(own) or advance(own, draws))
+    train_step, trainers = Trainer.train_step, []
+    monkeypatch.setattr(Trainer, "train_step", lambda own, draws: trainers.append(own) or train_step(own, draws))
     kiln.cancel(at=1, calls=2, accumulation=2)
     assert not trainers[0].optimizer.state
     assert not any(p.numel() or p.grad is not None for p in trainers[0].adapter.parameters.values())

@@ -4,8 +4,8 @@ from kit import CPU, anima_tensors, saved, with_dit
 
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
-from framekiln.core.sample.request import Request
 from framekiln.core.sample.sampler import sample
+from framekiln.core.settings.request import Request
 
 _GENERATOR = torch.Generator().manual_seed(0)
 DOWN, UP = torch.randn(4, 128, generator=_GENERATOR) / 8, torch.randn(512, 4, generator=_GENERATOR) / 2

@@ -6,9 +6,9 @@ from kit import CPU, hunyuan_tensors, in_file_naming, saved, with_dit
 
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
-from framekiln.core.sample.request import Request
 from framekiln.core.sample.sampler import sample
-from framekiln.core.weights.naming import Source
+from framekiln.core.settings.request import Request
+from framekiln.core.weights.naming import WeightSlice
 
 FORMS = ["plain", "marker", "header", "per layer"]
 
@@ -63,10 +63,8 @@ def test_a_scaled_fp8_text_encoder(tmp_path):
     stored, _, dense = quantized({f"model.{k}": v for k, v in qwen.state_dict().items()}, "marker", marker="layers.")
     states = []
     for name, tensors in (("fp8", stored), ("dense", dense)):
-        blueprint = open_model("tiny-hunyuan15", {"text_encoder": saved(tensors, tmp_path / name)}).blueprint(
-            "text_encoder"
-        )
-        states.append(blueprint.load(torch.float32, CPU)(torch.arange(9)[None]).last_hidden_state)
+        spec = open_model("tiny-hunyuan15", {"text_encoder": saved(tensors, tmp_path / name)}).spec("text_encoder")
+        states.append(spec.load(torch.float32, CPU)(torch.arange(9)[None]).last_hidden_state)
     torch.testing.assert_close(*states)
 
 
@@ -74,7 +72,7 @@ def test_gradients_pass_through_fp8_weights_without_keeping_them_widened(tmp_pat
     stored, _, dense = quantized(hunyuan_tensors(), "marker")
     gradients, kept = [], []
     for name, tensors in (("dense", dense), ("fp8", stored)):
-        net = with_dit("tiny-hunyuan15", saved(tensors, tmp_path / name)).blueprint("dit").load(torch.float32, CPU)
+        net = with_dit("tiny-hunyuan15", saved(tensors, tmp_path / name)).spec("dit").load(torch.float32, CPU)
         x, kept = torch.ones(2, 128, requires_grad=True), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, kept=kept: kept.append(t) or t, lambda t: t):
             net.transformer_blocks[0].attn.to_q(x).square().sum().backward()
@@ -86,7 +84,7 @@ def test_gradients_pass_through_fp8_weights_without_keeping_them_widened(tmp_pat
 @pytest.mark.parametrize("form", ["header", "per layer"])
 @pytest.mark.parametrize("kind", ["nvfp4", "mxfp8", "convrot_w4a4"])
 def test_other_quantizations_are_refused_by_name(tmp_path, form, kind):
-    stored, metadata, _ = quantized(in_file_naming(open_model("tiny-hunyuan15"), "dit", Source), form, kind)
+    stored, metadata, _ = quantized(in_file_naming(open_model("tiny-hunyuan15"), "dit", WeightSlice), form, kind)
     with pytest.raises(KilnError, match=f"quantized as {kind}"):
         open_model(saved(stored, tmp_path / "dit.safetensors", metadata)).check(["dit"])
 

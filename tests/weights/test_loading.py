@@ -8,11 +8,11 @@ import torch
 from kit import CPU, anima_tensors, hunyuan_tensors, in_file_naming, run_process, saved, with_dit
 
 from framekiln.core.errors import KilnError
-from framekiln.core.families.anima.parts import Source, _vae_naming
+from framekiln.core.families.anima.parts import WeightSlice, _vae_naming
 from framekiln.core.families.hunyuan15 import names
 from framekiln.core.families.opening import ASSETS, open_model
-from framekiln.core.sample.request import Request
 from framekiln.core.sample.sampler import sample
+from framekiln.core.settings.request import Request
 
 
 @pytest.fixture(scope="module")
@@ -36,14 +36,14 @@ def refusal(path, **files):
 def test_single_files_give_the_folders_picture(tmp_path, prefix):
     tiny = open_model("tiny-anima")
     dit = saved(anima_tensors(prefix) | {prefix + "pos_embedder.seq": torch.zeros(3)}, tmp_path / "dit.safetensors")
-    qwen = in_file_naming(tiny, "text_encoder", Source, "model.") | {"lm_head.weight": torch.zeros(2, 2)}
+    qwen = in_file_naming(tiny, "text_encoder", WeightSlice, "model.") | {"lm_head.weight": torch.zeros(2, 2)}
     files = {"dit": dit, "adapter": dit, "text_encoder": saved(qwen, tmp_path / "qwen.safetensors")}
     assert torch.equal(picture(open_model("tiny-anima", files)), picture(tiny))
 
 
 def test_an_all_in_one_checkpoint_yields_every_part(tmp_path):
     tiny = open_model("tiny-anima")
-    qwen = in_file_naming(tiny, "text_encoder", Source, "text_encoders.qwen3_06b.transformer.model.")
+    qwen = in_file_naming(tiny, "text_encoder", WeightSlice, "text_encoders.qwen3_06b.transformer.model.")
     vae = in_file_naming(tiny, "vae", lambda key: _vae_naming(1, key), "vae.")
     file = saved(anima_tensors("model.diffusion_model.") | qwen | vae, tmp_path / "all.safetensors")
     assert picture(open_model(file, tokenizers=[ASSETS / "tiny-anima"]), width=64, height=32).shape == (1, 1, 32, 64, 3)
@@ -57,16 +57,12 @@ def test_blocks_are_counted(tmp_path, tensors):
         for n in range(6, 40)
     }
     assert (
-        len(
-            open_model(saved(tensors | more, tmp_path / "deep.safetensors"))
-            .blueprint("dit")
-            .skeleton.transformer_blocks
-        )
+        len(open_model(saved(tensors | more, tmp_path / "deep.safetensors")).spec("dit").skeleton.transformer_blocks)
         == 40
     )
 
 
-@pytest.mark.parametrize("naming", [names.repackaged, names.tencent, names.host, names.host_with_scales, Source])
+@pytest.mark.parametrize("naming", [names.repackaged, names.tencent, names.host, names.host_with_scales, WeightSlice])
 def test_every_hunyuan_layout_gives_the_same_clip(tmp_path, naming):
     model = with_dit("tiny-hunyuan15", saved(hunyuan_tensors(naming), tmp_path / "dit.safetensors"))
     assert torch.equal(picture(model), picture(open_model("tiny-hunyuan15")))
@@ -74,7 +70,7 @@ def test_every_hunyuan_layout_gives_the_same_clip(tmp_path, naming):
 
 def test_sharded_folders_load_and_a_lost_shard_is_named(tmp_path):
     folder = shutil.copytree(ASSETS / "tiny-anima", tmp_path / "model")
-    weights = in_file_naming(open_model(folder), "dit", Source)
+    weights = in_file_naming(open_model(folder), "dit", WeightSlice)
     (folder / "transformer/diffusion_pytorch_model.safetensors").unlink()
     homes = {key: f"part-{n % 2}.safetensors" for n, key in enumerate(weights)}
     for name in set(homes.values()):
@@ -153,7 +149,7 @@ def test_missing_parts_and_tokenizers_say_how_to_supply_them(tmp_path, tensors):
     dit = saved(tensors, tmp_path / "dit.safetensors")
     with pytest.raises(KilnError, match=r"needs the Qwen3 text encoder.*--text-encoder"):
         picture(open_model(dit))
-    qwen = saved(in_file_naming(open_model("tiny-anima"), "text_encoder", Source), tmp_path / "qwen.safetensors")
+    qwen = saved(in_file_naming(open_model("tiny-anima"), "text_encoder", WeightSlice), tmp_path / "qwen.safetensors")
     assert "--tokenizers" in refusal(dit, text_encoder=qwen)
 
 
@@ -193,9 +189,9 @@ def test_loading_peaks_within_1_3_times_the_weights(tmp_path, tensors, dtype):
 import re, torch
 from framekiln.core.families.opening import open_model
 status = lambda name: 1024 * int(re.search(name + r':\\s+(\\d+)', open('/proc/self/status').read())[1])
-blueprint = open_model({str(file)!r}).blueprint('dit'); blueprint.skeleton
+spec = open_model({str(file)!r}).spec('dit'); spec.skeleton
 before = status('VmRSS')
-net = blueprint.load(torch.{dtype}, torch.device('cpu'))
+net = spec.load(torch.{dtype}, torch.device('cpu'))
 print((status('VmHWM') - before) / sum(p.nbytes for p in net.parameters()))
 """
     assert 0.9 < float(run_process(sys.executable, "-P", "-c", script)) <= 1.3

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ...limits import one_of
-from ..settings import TABLE_OWN, StepCacheSettings
+from ...settings.accel import TABLE_OWN, StepCacheSettings
 from . import forecast_plan, magcache
 from .calibration import Calibration
 from .published import tables
@@ -14,12 +14,12 @@ FEW_STEPS = 8
 
 
 @dataclass(frozen=True)
-class Plan:
+class SkipPlan:
     computed: list[bool]
     description: str
 
 
-def objection(settings: StepCacheSettings, sigmas: Sequence[float]) -> str | None:
+def unsupported_reason(settings: StepCacheSettings, sigmas: Sequence[float]) -> str | None:
     """Why this run should have no step cache at all."""
     steps = len(sigmas) - 1
     if any(following >= sigma for sigma, following in pairwise(sigmas)):
@@ -36,7 +36,7 @@ def objection(settings: StepCacheSettings, sigmas: Sequence[float]) -> str | Non
 
 def from_calibrations(
     settings: StepCacheSettings, sigmas: Sequence[float], known: Sequence[Calibration]
-) -> Plan | None:
+) -> SkipPlan | None:
     """None if no calibration, newest first, serves this method and schedule."""
     for calibration in known:
         if calibration.covers(sigmas):
@@ -45,11 +45,11 @@ def from_calibrations(
             if settings.method == "forecast" and calibration.gram:
                 budget = settings.budget or forecast_plan.preset_budget(settings.preset, len(sigmas) - 1)
                 computed = forecast_plan.plan(calibration, sigmas, budget)
-                return Plan(computed, f"budget {budget}")
+                return SkipPlan(computed, f"budget {budget}")
     return None
 
 
-def from_table(settings: StepCacheSettings, sigmas: Sequence[float]) -> Plan:
+def from_table(settings: StepCacheSettings, sigmas: Sequence[float]) -> SkipPlan:
     """A whole run of the table's own length takes it entry by entry, as its authors do. Others go by noise level."""
     one_of("The MagCache table", settings.table, [TABLE_OWN, *tables()])
     table = tables()[settings.table]
@@ -62,7 +62,7 @@ def from_table(settings: StepCacheSettings, sigmas: Sequence[float]) -> Plan:
     return replace(plan, description=f"{plan.description}, published table {settings.table}")
 
 
-def _magcache(settings: StepCacheSettings, ratios: magcache.Ratios, preset: magcache.Rule) -> Plan:
+def _magcache(settings: StepCacheSettings, ratios: magcache.Ratios, preset: magcache.Rule) -> SkipPlan:
     rule = magcache.Rule(
         preset.threshold if settings.threshold is None else settings.threshold,
         preset.max_skip if settings.max_skip is None else settings.max_skip,
@@ -73,4 +73,4 @@ def _magcache(settings: StepCacheSettings, ratios: magcache.Ratios, preset: magc
     ):
         rule = magcache.rule_for_budget(ratios, rule, settings.budget)
     description = f"threshold {rule.threshold:.3g}, skip limit {rule.max_skip}, retention {rule.retention:.3g}"
-    return Plan(magcache.plan(ratios, rule), description)
+    return SkipPlan(magcache.plan(ratios, rule), description)

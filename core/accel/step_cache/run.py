@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...errors import KilnError
 from ...report import Report
-from ..settings import TABLE_OWN, StepCacheSettings
+from ...settings.accel import TABLE_OWN, StepCacheSettings
 from . import policy
 from .calibration import Recorder
 from .forecast import Forecaster
@@ -24,7 +24,7 @@ class StepCacheRun:
     ) -> None:
         self.sigmas, self.report = list(sigmas), report
         self.method = settings.method if settings else "step cache"
-        self.plan: policy.Plan | None = None
+        self.plan: policy.SkipPlan | None = None
         self.recorder: Recorder | None = None
         self._file = file
         self._skipped: set[int] = set()
@@ -38,8 +38,8 @@ class StepCacheRun:
             self._choose(settings)
 
     def _choose(self, settings: StepCacheSettings) -> None:
-        if objection := policy.objection(settings, self.sigmas):
-            self.report.not_engaged[self.method] = objection
+        if unsupported_reason := policy.unsupported_reason(settings, self.sigmas):
+            self.report.not_engaged[self.method] = unsupported_reason
         elif settings.method == "magcache" and settings.table != TABLE_OWN:
             self.plan = policy.from_table(settings, self.sigmas)
         elif self._file is None:

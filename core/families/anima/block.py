@@ -14,7 +14,7 @@ Residual = tuple[Tensor, Tensor, Tensor]
 """Tokens, a gate and an update: the arguments of `addcmul`."""
 
 
-def equip(block: Any) -> None:
+def patch_block(block: Any) -> None:
     block.attn1.attend, block.attn2.attend, block.attn1.fused = sdpa, sdpa, None
     block.forward = forward.__get__(block)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base import AroundBlocks, Denoiser, Tensors, run_blocks
+from ...model.base import AroundBlocks, Denoiser, Tensors, run_blocks
 from ..shared import padded
 from .block import KeysValues
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...weights.blueprint import Blueprint
-from ..base import Family, Footprint, Loaded, Tensors
-from ..options import Defaults, VaeOptions
+from ...model.base import Family, Footprint, Loaded, Tensors
+from ...settings.model import Defaults, VaeOptions
+from ...weights.spec import NetworkSpec
 from ..shared import TYPICAL_PROMPT, check_widths, embeddable
 from . import still
 from .denoiser import CONTEXT_ROWS, AnimaDenoiser, folds_padding
@@ -38,7 +38,7 @@ class Anima(Family):
     lora_layers = r"transformer_blocks\.\d+\.(attn[12]\.to_(q|k|v|out\.0)|ff\.net\.(0\.proj|2))"
     lora_metadata = _METADATA
 
-    def defaults(self, dit: Blueprint, folder: Path | None) -> Defaults:
+    def defaults(self, dit: NetworkSpec, folder: Path | None) -> Defaults:
         return Defaults(
             resolution=1024,
             width=1024,
@@ -74,26 +74,26 @@ class Anima(Family):
     def decode_pixels(self, loaded: Loaded, raw: Tensor, options: VaeOptions) -> Tensor:
         return still.decode(loaded.nets["vae"], raw.squeeze(2)).unsqueeze(2)
 
-    def latent_statistics(self, vae: Blueprint) -> tuple[Tensor, Tensor]:
+    def latent_statistics(self, vae: NetworkSpec) -> tuple[Tensor, Tensor]:
         return torch.tensor(vae.settings.latents_mean), torch.tensor(vae.settings.latents_std)
 
-    def latent_shape(self, vae: Blueprint, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
+    def latent_shape(self, vae: NetworkSpec, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         return vae.settings.z_dim, 1, height // 8, width // 8
 
     def footprint(
-        self, dit: Blueprint, latent: Sequence[int], start_image: bool, device: torch.device, dtype: torch.dtype
+        self, dit: NetworkSpec, latent: Sequence[int], start_image: bool, device: torch.device, dtype: torch.dtype
     ) -> Footprint:
         width = dit.settings.num_attention_heads * dit.settings.attention_head_dim
         rows = TYPICAL_PROMPT if folds_padding(device, dtype) else CONTEXT_ROWS
         return Footprint(latent[2] * latent[3] // 4 * width, 2 * rows * width)
 
-    def condition_widths(self, blueprints: Mapping[str, Blueprint]) -> dict[str, int]:
-        return {"states": blueprints["adapter"].settings.source_dim}
+    def condition_widths(self, specs: Mapping[str, NetworkSpec]) -> dict[str, int]:
+        return {"states": specs["adapter"].settings.source_dim}
 
-    def check_fit(self, blueprints: Mapping[str, Blueprint]) -> None:
+    def check_fit(self, specs: Mapping[str, NetworkSpec]) -> None:
         links = [
             ("text_encoder", "hidden_size", "adapter", "source_dim"),
             ("adapter", "target_dim", "dit", "text_embed_dim"),
             ("vae", "z_dim", "dit", "out_channels"),
         ]
-        check_widths(blueprints, links)
+        check_widths(specs, links)

@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from ...accel.quantize import Quantizable
-from ...weights.blueprint import Blueprint
+from ...model.base import Part
 from ...weights.checkpoint import Checkpoint
-from ...weights.naming import Source, rename, renamed
-from ..base import Part
+from ...weights.naming import WeightSlice, rename, renamed
+from ...weights.spec import NetworkSpec
 from ..shared import DIT_PREFIXES, QWEN_LAYERS, VAE_LAYERS, VAE_PREFIXES, qwen_config
-from .block import equip
+from .block import patch_block
 
 DIT, ADAPTER, QWEN, VAE = "Anima DiT", "Anima text adapter", "Qwen3 text encoder", "Qwen-Image VAE"
 
@@ -64,7 +64,7 @@ def _build_dit(config: Mapping[str, Any]) -> nn.Module:
     changes = {"in_channels": channels, "concat_padding_mask": False, "max_size": (128, 2048, 2048)}
     dit = CosmosTransformer3DModel.from_config({**config, **changes})
     for block in dit.transformer_blocks:
-        equip(block)
+        patch_block(block)
     return dit
 
 
@@ -87,7 +87,7 @@ def _build_vae(config: Mapping[str, Any]) -> nn.Module:
     return AutoencoderKLQwenImage.from_config(dict(config))
 
 
-def _dit_from_file(file: Checkpoint) -> Blueprint | None:
+def _dit_from_file(file: Checkpoint) -> NetworkSpec | None:
     weights = file.find("blocks.0.adaln_modulation_self_attn.1.weight", DIT_PREFIXES)
     if weights is None:
         return None
@@ -106,10 +106,10 @@ def _dit_from_file(file: Checkpoint) -> Blueprint | None:
         "extra_pos_embed_type": None,
     }
     weights = weights.without(r"(llm_adapter|pos_embedder|vae|text_encoders)\.|accum_|.*_extra_state$")
-    return Blueprint(DIT, weights, _build_dit, config, dit_naming)
+    return NetworkSpec(DIT, weights, _build_dit, config, dit_naming)
 
 
-def _adapter_from_file(file: Checkpoint) -> Blueprint | None:
+def _adapter_from_file(file: Checkpoint) -> NetworkSpec | None:
     prefixes = [prefix + "llm_adapter." for prefix in DIT_PREFIXES]
     weights = next((part for prefix in prefixes if (part := file.under(prefix)).tensors), None)
     if weights is None:
@@ -125,10 +125,10 @@ def _adapter_from_file(file: Checkpoint) -> Blueprint | None:
         "mlp_ratio": weights.shape("blocks.0.mlp.0.weight")[0] / width,
         "target_vocab_size": vocabulary,
     }
-    return Blueprint(ADAPTER, weights.without(r"rotary_emb\."), _build_adapter, config)
+    return NetworkSpec(ADAPTER, weights.without(r"rotary_emb\."), _build_adapter, config)
 
 
-def _qwen_from_file(file: Checkpoint) -> Blueprint | None:
+def _qwen_from_file(file: Checkpoint) -> NetworkSpec | None:
     prefixes = ("model.", "", "text_encoders.qwen3_06b.transformer.model.")
     weights = file.find("layers.0.self_attn.q_norm.weight", prefixes)
     if weights is None:
@@ -137,12 +137,12 @@ def _qwen_from_file(file: Checkpoint) -> Blueprint | None:
     return _qwen_from_folder(weights, qwen_config(weights, head_size) | {"head_dim": head_size})
 
 
-def _qwen_from_folder(weights: Checkpoint, config: dict[str, Any]) -> Blueprint:
+def _qwen_from_folder(weights: Checkpoint, config: dict[str, Any]) -> NetworkSpec:
     weights = weights.find("embed_tokens.weight", ["model."]) or weights
-    return Blueprint(QWEN, weights.without(r"lm_head\."), _build_qwen, config)
+    return NetworkSpec(QWEN, weights.without(r"lm_head\."), _build_qwen, config)
 
 
-def _vae_from_file(file: Checkpoint) -> Blueprint | None:
+def _vae_from_file(file: Checkpoint) -> NetworkSpec | None:
     weights = file.find("encoder.downsamples.0.residual.0.gamma", VAE_PREFIXES)
     if weights is None:
         return None
@@ -154,15 +154,15 @@ def _vae_from_file(file: Checkpoint) -> Blueprint | None:
         "dim_mult": [width // widths[0] for width in widths],
         "num_res_blocks": depth,
     }
-    return Blueprint(VAE, weights, _build_vae, config, partial(_vae_naming, depth))
+    return NetworkSpec(VAE, weights, _build_vae, config, partial(_vae_naming, depth))
 
 
-def _vae_naming(depth: int, key: str) -> Source:
+def _vae_naming(depth: int, key: str) -> WeightSlice:
     """The single file numbers the decoder's blocks and upsamplers in one run."""
     if match := re.match(r"decoder\.up_blocks\.(\d+)\.(resnets|upsamplers)\.(\d+)", key):
         place = int(match[3]) if match[2] == "resnets" else depth + 1
         key = f"decoder.upsamples.{int(match[1]) * (depth + 2) + place}{key[match.end() :]}"
-    return Source(rename(key, _VAE_RULES))
+    return WeightSlice(rename(key, _VAE_RULES))
 
 
 PARTS = {
@@ -170,15 +170,15 @@ PARTS = {
         DIT,
         "transformer",
         _dit_from_file,
-        lambda weights, config: Blueprint(DIT, weights, _build_dit, config),
-        (dit_naming, Source),
-        Quantizable(r"transformer_blocks\.\d+\.(attn|ff).*", gentle=r"transformer_blocks\.\d+\.norm.*"),
+        lambda weights, config: NetworkSpec(DIT, weights, _build_dit, config),
+        (dit_naming, WeightSlice),
+        Quantizable(r"transformer_blocks\.\d+\.(attn|ff).*", sensitive=r"transformer_blocks\.\d+\.norm.*"),
     ),
     "adapter": Part(
         ADAPTER,
         "text_conditioner",
         _adapter_from_file,
-        lambda weights, config: Blueprint(ADAPTER, weights, _build_adapter, config),
+        lambda weights, config: NetworkSpec(ADAPTER, weights, _build_adapter, config),
         [renamed([("^", prefix)]) for prefix in ("llm_adapter.", "text_conditioner.")],
     ),
     "text_encoder": Part(
@@ -190,6 +190,11 @@ PARTS = {
         QWEN_LAYERS,
     ),
     "vae": Part(
-        VAE, "vae", _vae_from_file, lambda weights, config: Blueprint(VAE, weights, _build_vae, config), (), VAE_LAYERS
+        VAE,
+        "vae",
+        _vae_from_file,
+        lambda weights, config: NetworkSpec(VAE, weights, _build_vae, config),
+        (),
+        VAE_LAYERS,
     ),
 }

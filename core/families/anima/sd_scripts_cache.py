@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...data.types import Item
-from ..base import ForeignCache, StaleError, Tensors
+from ...model.base import ForeignCache, StaleError, Tensors
 
 MAX_ARRAY_BYTES = 1 << 28
 

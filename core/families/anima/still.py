@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...weights.narrow import dense_weight
+from ...weights.quantized import dense_weight
 
 
 def encode(vae: Any, pixels: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class JointAttention:
         return attn.to_out[0](for_video), attn.to_add_out(for_context)
 
 
-def equip(attn: Any) -> None:
+def patch_block(attn: Any) -> None:
     attn.set_processor(JointAttention())
     attn.attend, attn.fused = sdpa, None
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base import AroundBlocks, Denoiser, Tensors, run_blocks
+from ...model.base import AroundBlocks, Denoiser, Tensors, run_blocks
 from ..shared import padded
 from . import trim
 from .attention import rotations

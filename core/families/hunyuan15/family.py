@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...weights.blueprint import Blueprint
+from ...model.base import Family, Footprint, Loaded, Tensors
+from ...settings.model import Defaults, VaeOptions
 from ...weights.checkpoint import read_config
-from ..base import Family, Footprint, Loaded, Tensors
-from ..options import Defaults, VaeOptions
+from ...weights.spec import NetworkSpec
 from ..shared import TYPICAL_PROMPT, check_widths, embeddable
 from . import prompt, vision
 from .denoiser import Hunyuan15Denoiser
@@ -46,7 +46,7 @@ class Hunyuan15(Family):
     )
     lora_metadata = _METADATA
 
-    def defaults(self, dit: Blueprint, folder: Path | None) -> Defaults:
+    def defaults(self, dit: NetworkSpec, folder: Path | None) -> Defaults:
         """No tensor tells a file's resolution or whether it is CFG-distilled, so its name or its folder has to."""
         name = (folder or dit.checkpoint.path).resolve().name.lower()
         meanflow = bool(dit.config.get("use_meanflow"))
@@ -98,34 +98,34 @@ class Hunyuan15(Family):
         pixels = vision.preprocess(frame, siglip.config.image_size).to(loaded.device, loaded.dtype)
         return {"start_latent": latent[0], "vision_states": siglip(pixels).last_hidden_state[0].cpu()}
 
-    def latent_statistics(self, vae: Blueprint) -> tuple[Tensor, Tensor]:
+    def latent_statistics(self, vae: NetworkSpec) -> tuple[Tensor, Tensor]:
         return torch.zeros(1), torch.tensor([1 / vae.settings.scaling_factor])
 
-    def latent_shape(self, vae: Blueprint, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
+    def latent_shape(self, vae: NetworkSpec, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         return vae.settings.latent_channels, (frames - 1) // 4 + 1, height // 16, width // 16
 
     def footprint(
-        self, dit: Blueprint, latent: Sequence[int], start_image: bool, device: torch.device, dtype: torch.dtype
+        self, dit: NetworkSpec, latent: Sequence[int], start_image: bool, device: torch.device, dtype: torch.dtype
     ) -> Footprint:
         width = dit.settings.num_attention_heads * dit.settings.attention_head_dim
         return Footprint((math.prod(latent[1:]) + TYPICAL_PROMPT + _VISION_TOKENS * start_image) * width)
 
-    def condition_widths(self, blueprints: Mapping[str, Blueprint]) -> dict[str, int]:
-        dit = blueprints["dit"].settings
+    def condition_widths(self, specs: Mapping[str, NetworkSpec]) -> dict[str, int]:
+        dit = specs["dit"].settings
         return {
             "states": dit.text_embed_dim,
             "glyph_states": dit.text_embed_2_dim,
             "vision_states": dit.image_embed_dim,
         }
 
-    def check_fit(self, blueprints: Mapping[str, Blueprint]) -> None:
+    def check_fit(self, specs: Mapping[str, NetworkSpec]) -> None:
         links = [
             ("text_encoder", "hidden_size", "dit", "text_embed_dim"),
             ("glyph_encoder", "d_model", "dit", "text_embed_2_dim"),
             ("vision_encoder", "hidden_size", "dit", "image_embed_dim"),
             ("vae", "latent_channels", "dit", "out_channels"),
         ]
-        check_widths(blueprints, links)
+        check_widths(specs, links)
 
 
 def _configured(folder: Path | None, file: str, key: str, fallback: float) -> float:

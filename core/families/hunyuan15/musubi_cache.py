@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ...data.types import Item
 from ...errors import KilnError
+from ...model.base import ForeignCache, StaleError, Tensors
 from ...weights.checkpoint import Checkpoint
-from ..base import ForeignCache, StaleError, Tensors
 
 SCALING_FACTOR = 1.03682
 """musubi-tuner stores raw latents, the start frame's too."""

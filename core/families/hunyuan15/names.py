@@ -2,7 +2,7 @@
 
 import re
 
-from ...weights.naming import Source, rename, renamed
+from ...weights.naming import WeightSlice, rename, renamed
 
 _TENCENT = [
     (r"^x_embedder", "img_in"),
@@ -53,34 +53,34 @@ _HOST = [
 ]
 
 
-def _fused(key: str, attentions: str) -> Source:
+def _fused(key: str, attentions: str) -> WeightSlice:
     name = rename(key, _TENCENT)
     if match := re.search(rf"({attentions})_attn_([qkv])\.", name):
-        return Source(name.replace(match[0], f"{match[1]}_attn_qkv."), "qkv".index(match[2]), 3)
+        return WeightSlice(name.replace(match[0], f"{match[1]}_attn_qkv."), "qkv".index(match[2]), 3)
     # The output's modulation is shift then scale in the files, and scale then shift in diffusers.
-    return Source(name, swapped=key.startswith("norm_out."))
+    return WeightSlice(name, swapped=key.startswith("norm_out."))
 
 
-def tencent(key: str) -> Source:
+def tencent(key: str) -> WeightSlice:
     """Tencent's files, and musubi-tuner's LoRAs: only the text refiner's q, k and v are fused."""
     return _fused(key, "self")
 
 
-def repackaged(key: str) -> Source:
+def repackaged(key: str) -> WeightSlice:
     """The files that ComfyUI's workflows use: every q, k and v is fused."""
     return _fused(key, "self|img|txt")
 
 
-def host(key: str) -> Source:
+def host(key: str) -> WeightSlice:
     """ComfyUI's own module names: those of its LoRAs, and of the files that it saves."""
     source = repackaged(key)
-    return Source(rename(source.key, _HOST), source.part, source.parts, source.swapped)
+    return WeightSlice(rename(source.key, _HOST), source.part, source.parts, source.swapped)
 
 
-def host_with_scales(key: str) -> Source:
+def host_with_scales(key: str) -> WeightSlice:
     """As `host`, from versions that call a norm's weight its scale."""
     source = host(key)
-    return Source(
+    return WeightSlice(
         re.sub(r"(query|key)_norm\.weight", r"\1_norm.scale", source.key), source.part, source.parts, source.swapped
     )
 

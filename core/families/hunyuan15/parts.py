@@ -8,13 +8,13 @@ from torch import nn
 
 from ...accel.quantize import Quantizable
 from ...errors import KilnError
-from ...weights.blueprint import Blueprint
+from ...model.base import Part
 from ...weights.checkpoint import Checkpoint
-from ...weights.naming import Naming, Source
-from ..base import Part
+from ...weights.naming import Naming, WeightSlice
+from ...weights.spec import NetworkSpec
 from ..shared import DIT_PREFIXES, QWEN_LAYERS, VAE_LAYERS, VAE_PREFIXES, qwen_config
 from . import names
-from .attention import equip
+from .attention import patch_block
 from .vae_layers import use_lean_attention
 
 DIT, VAE = "HunyuanVideo 1.5 DiT", "HunyuanVideo 1.5 VAE"
@@ -30,7 +30,7 @@ def _build_dit(config: Mapping[str, Any]) -> nn.Module:
 
     dit = HunyuanVideo15Transformer3DModel.from_config(dict(config))
     for block in dit.transformer_blocks:
-        equip(block.attn)
+        patch_block(block.attn)
     return dit
 
 
@@ -66,8 +66,8 @@ def _build_siglip(config: Mapping[str, Any]) -> nn.Module:
     return SiglipVisionModel(SiglipVisionConfig(**{**config, "layer_norm_eps": 1e-5, "vision_use_head": False}))
 
 
-def _dit_from_file(file: Checkpoint) -> Blueprint | None:
-    namings: list[Naming] = [names.repackaged, names.tencent, names.host, names.host_with_scales, Source]
+def _dit_from_file(file: Checkpoint) -> NetworkSpec | None:
+    namings: list[Naming] = [names.repackaged, names.tencent, names.host, names.host_with_scales, WeightSlice]
     telltales = [
         "image_embedder.norm_in.weight",
         *(f"transformer_blocks.0.attn.{n}.weight" for n in ("to_q", "norm_q")),
@@ -76,7 +76,7 @@ def _dit_from_file(file: Checkpoint) -> Blueprint | None:
         weights = file.find(naming(telltales[0]).key, DIT_PREFIXES)
         if weights and all(naming(key).key in weights for key in telltales):
             weights = weights.without(r"(vae|text_encoders)\.")
-            return _dit_blueprint(weights, _dit_config(weights, naming), naming)
+            return _dit_spec(weights, _dit_config(weights, naming), naming)
     return None
 
 
@@ -104,16 +104,16 @@ def _dit_config(weights: Checkpoint, naming: Naming) -> dict[str, Any]:
     }
 
 
-def _dit_blueprint(weights: Checkpoint, config: dict[str, Any], naming: Naming = Source) -> Blueprint:
+def _dit_spec(weights: Checkpoint, config: dict[str, Any], naming: Naming = WeightSlice) -> NetworkSpec:
     if config.get("in_channels") == _SUPER_RESOLUTION_CHANNELS:
         raise KilnError(
             f"{weights.path} is a HunyuanVideo 1.5 super-resolution model, which Framekiln does not run: "
             "choose a text-to-video or image-to-video file."
         )
-    return Blueprint(DIT, weights, _build_dit, config, naming)
+    return NetworkSpec(DIT, weights, _build_dit, config, naming)
 
 
-def _vae_from_file(file: Checkpoint) -> Blueprint | None:
+def _vae_from_file(file: Checkpoint) -> NetworkSpec | None:
     weights = file.find("encoder.down.0.downsample.conv.conv.weight", VAE_PREFIXES)
     if weights is None or "encoder.norm_out.gamma" not in weights:
         return None
@@ -123,7 +123,7 @@ def _vae_from_file(file: Checkpoint) -> Blueprint | None:
         "block_out_channels": [weights.shape(f"decoder.up.{i}.block.0.norm1.gamma")[0] for i in range(stages)][::-1],
         "layers_per_block": weights.count("decoder.up.0.block") - 1,
     }
-    return Blueprint(VAE, weights.without(r".*\.temb_proj\."), _build_vae, config, names.vae)
+    return NetworkSpec(VAE, weights.without(r".*\.temb_proj\."), _build_vae, config, names.vae)
 
 
 def _find_qwen(file: Checkpoint) -> Checkpoint | None:
@@ -131,25 +131,25 @@ def _find_qwen(file: Checkpoint) -> Checkpoint | None:
     return file.find("layers.0.self_attn.q_proj.bias", prefixes)
 
 
-def _qwen_from_file(file: Checkpoint) -> Blueprint | None:
+def _qwen_from_file(file: Checkpoint) -> NetworkSpec | None:
     weights = _find_qwen(file)
-    return _qwen_blueprint(weights, 128) if weights else None
+    return _qwen_spec(weights, 128) if weights else None
 
 
-def _qwen_from_folder(file: Checkpoint, config: dict[str, Any]) -> Blueprint:
+def _qwen_from_folder(file: Checkpoint, config: dict[str, Any]) -> NetworkSpec:
     text = config.get("text_config") or config
     head_size = text.get("hidden_size", 3584) // text.get("num_attention_heads", 28)
-    return _qwen_blueprint(_find_qwen(file) or file, head_size)
+    return _qwen_spec(_find_qwen(file) or file, head_size)
 
 
-def _qwen_blueprint(weights: Checkpoint, head_size: int) -> Blueprint:
+def _qwen_spec(weights: Checkpoint, head_size: int) -> NetworkSpec:
     config = qwen_config(weights, head_size)
     config["num_hidden_layers"] -= _UNUSED_QWEN_LAYERS
     unused = "|".join(str(config["num_hidden_layers"] + i) for i in range(_UNUSED_QWEN_LAYERS))
-    return Blueprint(QWEN, weights.without(rf"(visual|lm_head|norm|layers\.({unused}))\."), _build_qwen, config)
+    return NetworkSpec(QWEN, weights.without(rf"(visual|lm_head|norm|layers\.({unused}))\."), _build_qwen, config)
 
 
-def _byt5_from_file(file: Checkpoint) -> Blueprint | None:
+def _byt5_from_file(file: Checkpoint) -> NetworkSpec | None:
     attention = "encoder.block.0.layer.0.SelfAttention"
     weights = file.find(f"{attention}.relative_attention_bias.weight", ("", "text_encoders.byt5_small.transformer."))
     if weights is None:
@@ -166,20 +166,22 @@ def _byt5_from_file(file: Checkpoint) -> Blueprint | None:
         "relative_attention_num_buckets": buckets,
         "feed_forward_proj": "gated-gelu",
     }
-    return _byt5_blueprint(weights, config)
+    return _byt5_spec(weights, config)
 
 
 def _byt5_table(weights: Checkpoint) -> str:
     return "shared.weight" if "shared.weight" in weights else "encoder.embed_tokens.weight"
 
 
-def _byt5_blueprint(weights: Checkpoint, config: dict[str, Any]) -> Blueprint:
+def _byt5_spec(weights: Checkpoint, config: dict[str, Any]) -> NetworkSpec:
     table = _byt5_table(weights)
     weights = weights.without(r"encoder\.embed_tokens\.") if table == "shared.weight" else weights
-    return Blueprint(BYT5, weights, _build_byt5, config, lambda key: Source(table if "embed_tokens" in key else key))
+    return NetworkSpec(
+        BYT5, weights, _build_byt5, config, lambda key: WeightSlice(table if "embed_tokens" in key else key)
+    )
 
 
-def _siglip_from_file(file: Checkpoint) -> Blueprint | None:
+def _siglip_from_file(file: Checkpoint) -> NetworkSpec | None:
     weights = file.find("embeddings.patch_embedding.bias", ("vision_model.", ""))
     if weights is None:
         return None
@@ -194,17 +196,19 @@ def _siglip_from_file(file: Checkpoint) -> Blueprint | None:
         "image_size": 384 if side == 378 else side,
         "patch_size": patch,
     }
-    return _siglip_blueprint(weights, config)
+    return _siglip_spec(weights, config)
 
 
-def _siglip_blueprint(file: Checkpoint, config: dict[str, Any]) -> Blueprint:
+def _siglip_spec(file: Checkpoint, config: dict[str, Any]) -> NetworkSpec:
     weights = (file.find("embeddings.patch_embedding.bias", ["vision_model."]) or file).without(r"head\.")
-    return Blueprint(SIGLIP, weights, _build_siglip, config, lambda key: Source(key.removeprefix("vision_model.")))
+    return NetworkSpec(
+        SIGLIP, weights, _build_siglip, config, lambda key: WeightSlice(key.removeprefix("vision_model."))
+    )
 
 
 _DIT_LAYERS = Quantizable(
     r"transformer_blocks\.\d+\.(attn\.to_(q|k|v|out)|ff\.).*",
-    gentle=r"transformer_blocks\.\d+\.(norm1|attn\.(add_|to_add)|ff_context).*|context_embedder\.token_refiner.*",
+    sensitive=r"transformer_blocks\.\d+\.(norm1|attn\.(add_|to_add)|ff_context).*|context_embedder\.token_refiner.*",
 )
 
 PARTS = {
@@ -212,14 +216,19 @@ PARTS = {
         DIT,
         "transformer",
         _dit_from_file,
-        _dit_blueprint,
-        (names.host, names.repackaged, names.tencent, Source),
+        _dit_spec,
+        (names.host, names.repackaged, names.tencent, WeightSlice),
         _DIT_LAYERS,
     ),
     "text_encoder": Part(QWEN, "text_encoder", _qwen_from_file, _qwen_from_folder, (), QWEN_LAYERS),
-    "glyph_encoder": Part(BYT5, "text_encoder_2", _byt5_from_file, _byt5_blueprint),
-    "vision_encoder": Part(SIGLIP, "image_encoder", _siglip_from_file, _siglip_blueprint),
+    "glyph_encoder": Part(BYT5, "text_encoder_2", _byt5_from_file, _byt5_spec),
+    "vision_encoder": Part(SIGLIP, "image_encoder", _siglip_from_file, _siglip_spec),
     "vae": Part(
-        VAE, "vae", _vae_from_file, lambda weights, config: Blueprint(VAE, weights, _build_vae, config), (), VAE_LAYERS
+        VAE,
+        "vae",
+        _vae_from_file,
+        lambda weights, config: NetworkSpec(VAE, weights, _build_vae, config),
+        (),
+        VAE_LAYERS,
     ),
 }

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ....kernels.gdn_types import Chunk
+from ....kernels.gdn.types import Chunk
 from .layers import Adopted, KeyFilter
 from .state import BranchState, Call, after_tail, tail_of
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ...model.base import AroundBlocks, Loaded, run_blocks
 from ...progress import Progress, silent
 from ...report import Report
-from ..base import AroundBlocks, Loaded, run_blocks
+from ...settings.sana_wm import WorldSettings
 from .denoiser import Dit
 from .latents import finite, noise
-from .settings import WorldSettings
 from .shot import Shot
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...model.base import Loaded
 from ...progress import Progress, silent
 from ...report import Report
-from ..base import Loaded
 from .latents import to_raw
 
 

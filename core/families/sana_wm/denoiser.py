@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....kernels.gdn import GdnScan
-from ....kernels.gdn_reference import plain
+from ....kernels.gdn.reference import plain
+from ....kernels.gdn.scan import GdnScan
+from ...model.base import AroundBlocks, Loaded, run_blocks
 from ...report import Report
-from ..base import AroundBlocks, Loaded, run_blocks
+from ...settings.sana_wm import Dialect
 from ..shared import padded
 from .attention import GdnAttention, SoftmaxAttention
+from .camera.rays import Positions, Track
 from .layers import FeedForward
-from .rays import Positions, Track
-from .settings import Dialect
 from .state import BlockState, Call
 
 

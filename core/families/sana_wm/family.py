@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from ...errors import KilnError
+from ...model.base import Family, Footprint, Loaded, Tensors
+from ...model.tokenizers import TokenizerFolder
 from ...progress import Progress
-from ...weights.blueprint import Blueprint
-from ..base import Family, Footprint, Loaded, Tensors
-from ..options import Defaults, VaeOptions
-from ..tokenizers import TokenizerFolder
-from . import folders, latents
+from ...settings.model import Defaults, VaeOptions
+from ...settings.sana_wm import CELL, FPS, WorldSettings, latent_frames
+from ...weights.spec import NetworkSpec
+from . import latents
 from .footprint import dit_footprint
-from .parts import DIFFUSERS_CLASS, PARTS, REFINER_ROLES, REFINER_TEXT_ROLES, check_fit
+from .parts import folders
+from .parts.dit import DIFFUSERS_CLASS, PARTS, REFINER_ROLES, REFINER_TEXT_ROLES, check_fit
 from .prompt import encode_prompt
-from .settings import CELL, FPS, WorldSettings, latent_frames
 
 
 class SanaWm(Family):
@@ -33,19 +34,19 @@ class SanaWm(Family):
     lora_layers = ""
     lora_metadata = MappingProxyType({})
 
-    def open_folder(self, folder: Path, conversions: Path | None, progress: Progress) -> dict[str, Blueprint] | None:
+    def open_folder(self, folder: Path, conversions: Path | None, progress: Progress) -> dict[str, NetworkSpec] | None:
         if not folders.is_model_folder(folder):
             return None
         return folders.open_folder(folder, conversions and folders.converted(folder, conversions, progress))
 
     def find_tokenizers(
-        self, blueprints: Mapping[str, Blueprint], parents: tuple[Path, ...]
+        self, specs: Mapping[str, NetworkSpec], parents: tuple[Path, ...]
     ) -> dict[str, TokenizerFolder]:
         """The refiner's is left out if it is missing, which only matters to a run that refines."""
-        found = folders.find_tokenizers(blueprints, parents)
+        found = folders.find_tokenizers(specs, parents)
         return {name: folder for name, folder in found.items() if name == "tokenizer" or _exists(folder)}
 
-    def defaults(self, dit: Blueprint, folder: Path | None) -> Defaults:
+    def defaults(self, dit: NetworkSpec, folder: Path | None) -> Defaults:
         """The camera path sets a video's length, and nothing reads the training settings."""
         usual = WorldSettings()
         return Defaults(
@@ -71,19 +72,19 @@ class SanaWm(Family):
     def decode_pixels(self, loaded: Loaded, raw: Tensor, options: VaeOptions) -> Tensor:
         return loaded.nets["vae"].decoder(raw)
 
-    def latent_statistics(self, vae: Blueprint) -> tuple[Tensor, Tensor]:
+    def latent_statistics(self, vae: NetworkSpec) -> tuple[Tensor, Tensor]:
         return latents.statistics(vae.skeleton)
 
-    def latent_shape(self, vae: Blueprint, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
+    def latent_shape(self, vae: NetworkSpec, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         return vae.settings.latent_channels, latent_frames(frames), height // CELL, width // CELL
 
     def footprint(
-        self, dit: Blueprint, latent: Sequence[int], start_image: bool, device: torch.device, dtype: torch.dtype
+        self, dit: NetworkSpec, latent: Sequence[int], start_image: bool, device: torch.device, dtype: torch.dtype
     ) -> Footprint:
         return dit_footprint(dit, latent, dtype)
 
-    def check_fit(self, blueprints: Mapping[str, Blueprint]) -> None:
-        check_fit({role: blueprint for role, blueprint in blueprints.items() if role not in self.optional_roles})
+    def check_fit(self, specs: Mapping[str, NetworkSpec]) -> None:
+        check_fit({role: spec for role, spec in specs.items() if role not in self.optional_roles})
 
     def require_prompt_sampling(self) -> None:
         raise KilnError(

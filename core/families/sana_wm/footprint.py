@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ...weights.blueprint import Blueprint
-from ..base import Footprint
+from ...model.base import Footprint
+from ...settings.sana_wm import CELL, CHUNK
+from ...weights.spec import NetworkSpec
 from .attention import GdnAttention
 from .refiner import HISTORY
-from .settings import CELL, CHUNK
 
 _DIT_ON_A_CHUNK, _DIT_ON_A_VIDEO = (16, 14), (12, 38)
 """Of the residual stream, in a model's first run, when the gate also runs the slower scans."""
@@ -21,7 +21,7 @@ _DECODER_AT_WORK = 6
 """Tensors of the decoder's last and largest shape that are alive at once."""
 
 
-def dit_footprint(dit: Blueprint, latent: Sequence[int], dtype: torch.dtype) -> Footprint:
+def dit_footprint(dit: NetworkSpec, latent: Sequence[int], dtype: torch.dtype) -> Footprint:
     """What a block keeps is the mean of the state that streaming carries, once that has stopped growing."""
     _, frames, height, width = latent
     frame, carried = height * width * dit.settings.hidden_size, 0
@@ -42,7 +42,7 @@ def dit_at_work(stream: int, size: int, *, streaming: bool) -> int:
     return stream * (multiple * size + fixed)
 
 
-def refiner_bytes(refiner: Blueprint, latent: Sequence[int], size: int) -> tuple[int, int]:
+def refiner_bytes(refiner: NetworkSpec, latent: Sequence[int], size: int) -> tuple[int, int]:
     """What it carries from chunk to chunk, and what it works in besides."""
     _, frames, height, width = latent
     config = refiner.settings
@@ -52,7 +52,7 @@ def refiner_bytes(refiner: Blueprint, latent: Sequence[int], size: int) -> tuple
     return 2 * config.num_layers * remembered * frame * size, at_work
 
 
-def decoder_state(vae: Blueprint, cells: int, size: int) -> int:
+def decoder_state(vae: NetworkSpec, cells: int, size: int) -> int:
     """Bytes that the causal decoder carries for a latent frame of so many cells: the tail of every convolution."""
     values = 0
     for path, layer in vae.skeleton.get_submodule("decoder").named_modules():
@@ -61,7 +61,7 @@ def decoder_state(vae: Blueprint, cells: int, size: int) -> int:
     return values * cells * size
 
 
-def decoder_at_work(vae: Blueprint, cells: int, frames: int, size: int) -> int:
+def decoder_at_work(vae: NetworkSpec, cells: int, frames: int, size: int) -> int:
     """Bytes, to make so many frames in one call."""
     last = vae.skeleton.get_submodule("decoder.conv_out.conv")
     assert isinstance(last, torch.nn.Conv3d)
@@ -70,7 +70,7 @@ def decoder_at_work(vae: Blueprint, cells: int, frames: int, size: int) -> int:
     return values * max(_DECODER_AT_WORK * last.in_channels, final) * size
 
 
-def _doublings(vae: Blueprint, path: str) -> int:
+def _doublings(vae: NetworkSpec, path: str) -> int:
     """How often the latent's sides have doubled when they reach this layer of the decoder."""
     place, *rest = path.split(".")
     if place == "up_blocks":

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...errors import KilnError
+from ...model.base import Loaded
 from ...report import Report
-from ..base import Loaded
 from ..shared import embeddable
 
 MAX_TOKENS = 300

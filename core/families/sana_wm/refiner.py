@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...model.base import Loaded
 from ...progress import Progress, silent
 from ...report import Report
-from ..base import Loaded
+from ...settings.sana_wm import CHUNK, FPS
 from ..shared import embeddable
 from .latents import finite, noise
 from .prompt import token_ids
-from .settings import CHUNK, FPS
 
 SIGMAS = (0.909375, 0.725, 0.421875, 0.0)
 HISTORY = 10

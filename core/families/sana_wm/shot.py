@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...report import Report
-from .camera import CameraPath
-from .settings import WorldSettings, latent_frames
+from ...settings.sana_wm import WorldSettings, latent_frames
+from .camera.path import CameraPath
 from .start import Start
 
 

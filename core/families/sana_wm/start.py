@@ -9,11 +9,11 @@ from PIL import Image
 from torch import Tensor
 
 from ...errors import KilnError
-from ..base import Loaded
-from .camera import CameraPath
+from ...model.base import Loaded
+from ...settings.sana_wm import CELL, WorldSettings
+from .camera.path import CameraPath
+from .camera.rays import Track
 from .latents import encode, to_model_space
-from .rays import Track
-from .settings import CELL, WorldSettings
 
 _MOST_CROPPED = 16
 """How many times the video's area the picture may cover once it is scaled to fill it."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ....kernels.gdn_types import Chunk, Scanned, State
-from .rays import Positions
-from .settings import Dialect
+from ....kernels.gdn.types import Chunk, Scanned, State
+from ...settings.sana_wm import Dialect
+from .camera.rays import Positions
 
 
 @dataclass

@@ -6,15 +6,15 @@ from itertools import count, pairwise
 import torch
 from torch import Tensor
 
+from ...model.base import Loaded
 from ...progress import Progress, silent
 from ...report import Report
-from ..base import Loaded
+from ...settings.sana_wm import chunks
+from .camera.rays import Track
 from .decoding import decode_chunks
 from .denoiser import Dit
 from .latents import finite, noise
-from .rays import Track
 from .refiner import refine
-from .settings import chunks
 from .shot import Shot
 
 TIMESTEPS = (1000, 960, 889, 727, 0)

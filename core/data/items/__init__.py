@@ -1,0 +1,1 @@
+"""From files to items: buckets, frame windows and captions."""

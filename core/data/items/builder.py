@@ -1,0 +1,212 @@
+"""Turning a subset's files into items: a caption, a bucket, and for clips the windows."""
+
+import hashlib
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ...media.clips import too_long
+from ...media.limits import MAX_CLIP_FRAMES, Unusable
+from ...media.probe import NO_CLIPS, Probe
+from ...media.types import MICROSECONDS, Size
+from ...report import printable
+from ..limits import MAX_CAPTION_BYTES, MAX_VARIANTS, MAX_WINDOW_PIXELS, MIN_SIDE
+from ..notes import Notes, counted
+from ..sources.scan import File
+from ..sources.subsets import SourceEntry, Subset
+from ..types import Clip, Item, Mask
+from . import captions
+from .buckets import Placement
+from .frames import WindowRule, drop_frames, frames_covered, resample
+from .rules import Rules
+
+_HEAVY_CROP = 2 / 3
+_HEAVY_UPSCALE = 1.5
+_MASK_ASPECT_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What was read, by path: a result's fields, or the reason why there is none."""
+
+    pictures: Mapping[str, Any]
+    motion: Mapping[str, Any]
+    captions: Mapping[str, Any]
+
+
+class ItemMaker:
+    """Makes the items of one subset. `captioned` tells whether any of them had a caption."""
+
+    def __init__(self, subset: Subset, rules: Rules, fps: int, contents: Contents, notes: Notes) -> None:
+        self.clips: list[Clip] = []
+        self.captioned = False
+        self._subset = subset
+        self._rules = rules
+        self._fps = fps
+        self._contents = contents
+        self._notes = notes
+        self._placements: dict[Size, Placement] = {}
+
+    def items(self) -> Iterator[Item]:
+        for entry in self._subset.entries:
+            try:
+                yield from self._entry_items(entry)
+            except Unusable as error:
+                self._notes.skip(entry.media.path, str(error))
+
+    def _entry_items(self, entry: SourceEntry) -> list[Item]:
+        settings, path = self._rules.settings, entry.media.path
+        if not settings["num_repeats"]:
+            raise Unusable("switched off: its folder has 0 repeats")
+        probe, frame_files = self._frame_folder(entry) if entry.frames else (self._probe(entry.media), ())
+        if self._subset.media == "clips" and not probe.times:
+            raise Unusable("a picture: this part of the config takes only clips")
+        size = (probe.width, probe.height)
+        placement = self._place(size)
+        mask = self._mask(entry, probe)
+        text, remarks = self._caption(entry)
+        item = Item(
+            path=Path(path),
+            digest=probe.digest,
+            size=size,
+            bucket=placement.bucket,
+            caption=captions.compose(text, self._rules.captions),
+            variants=captions.variants(text, self._rules.captions),
+            repeats=settings["num_repeats"],
+            batch_size=settings["batch_size"],
+            group=self._subset.group,
+            subset=printable(self._subset.name),
+            loss_weight=settings["prior_loss_weight"] if settings["is_reg"] else 1.0,
+            flip=settings["flip_aug"],
+            caption_dropout=self._subset.settings.get("caption_dropout_rate"),
+            caption_dropout_every=settings["caption_dropout_every_n_epochs"],
+            cache_directory=self._subset.cache_directory,
+            resized=placement.resized,
+            interpolation=settings["resize_interpolation"] or "lanczos",
+            mask=mask,
+            regularisation=settings["is_reg"],
+            frame_files=frame_files,
+            stamp=entry.media.stamp,
+        )
+        items = self._windows(item, probe, self._rules.windows) if probe.times and self._rules.windows else [item]
+
+        self.captioned |= bool(text) and not item.regularisation
+        if math.prod(placement.bucket) < _HEAVY_CROP * math.prod(placement.resized):
+            remarks.append("Heavy crop, which loses over a third of the picture")
+        if placement.resized[0] > _HEAVY_UPSCALE * size[0]:
+            remarks.append(f"Upscaled more than {_HEAVY_UPSCALE} times")
+        if settings["alpha_mask"] and mask is None:
+            remarks.append("No alpha mask, so the whole picture counts")
+        for remark in (*probe.remarks, *remarks):
+            self._notes.name(remark, path)
+        return items
+
+    def _probe(self, file: File) -> Probe:
+        results = self._contents.motion if self._rules.windows else self._contents.pictures
+        return Probe(*_fields(results, file))
+
+    def _frame_folder(self, entry: SourceEntry) -> tuple[Probe, tuple[tuple[Path, str], ...]]:
+        if not self._rules.windows:
+            raise Unusable(NO_CLIPS)
+        probes = [Probe(*_fields(self._contents.pictures, file, "bad frame")) for file in entry.frames]
+        if len({(probe.width, probe.height) for probe in probes}) > 1:
+            raise Unusable("bad frame: the pictures in the folder differ in size")
+        digest = hashlib.sha256(" ".join(probe.digest for probe in probes).encode()).hexdigest()
+        times = [round(index * MICROSECONDS / self._fps) for index in range(len(probes) + 1)]
+        files = tuple((Path(file.path), probe.digest) for file, probe in zip(entry.frames, probes, strict=True))
+        return probes[0]._replace(digest=digest, times=times), files
+
+    def _place(self, size: Size) -> Placement:
+        if size not in self._placements:
+            if min(size) < MIN_SIDE:
+                raise Unusable(f"too small: {size[0]}x{size[1]} has a side under {MIN_SIDE} px")
+            if math.prod(size) <= self._rules.settings["skip_image_resolution"]:
+                raise Unusable(f"too small: {size[0]}x{size[1]} is within skip_image_resolution")
+            self._placements[size] = self._rules.buckets.place(size)
+        return self._placements[size]
+
+    def _mask(self, entry: SourceEntry, probe: Probe) -> Mask | None:
+        if entry.mask:
+            mask = Probe(*_fields(self._contents.pictures, entry.mask, "bad mask"))
+            if abs(mask.width * probe.height / (mask.height * probe.width) - 1) > _MASK_ASPECT_TOLERANCE:
+                raise Unusable(f"bad mask: {mask.width}x{mask.height} does not fit {probe.width}x{probe.height}")
+            return Mask(Path(entry.mask.path), mask.digest, alpha=False)
+        if self._rules.settings["alpha_mask"] and probe.transparent and not probe.times:
+            return Mask(Path(entry.media.path), probe.digest, alpha=True)
+        return None
+
+    def _caption(self, entry: SourceEntry) -> tuple[str, list[str]]:
+        """The text to train on, and what to say about it."""
+        text, remarks = entry.caption, []
+        if entry.caption_file:
+            text, guess = _fields(self._contents.captions, entry.caption_file, "bad caption")
+            if guess:
+                remarks.append(f"Caption is not UTF-8 and was read as {guess}; check it and save it as UTF-8")
+        elif text and len(text.encode()) > MAX_CAPTION_BYTES:
+            raise Unusable(f"bad caption: over {MAX_CAPTION_BYTES:,} bytes")
+
+        if text is None:
+            text = self._rules.settings["class_tokens"] or ""
+            if not (text and self._rules.settings["is_reg"]):
+                remarks.append(f"No caption, so {text!r} is used" if text else "No caption")
+        elif not text.strip():
+            remarks.append("Blank caption")
+        text = text.strip()
+        if self._rules.captions.wildcards:
+            if len(captions.choices(text)) > MAX_VARIANTS:
+                remarks.append(f"Caption cut to its first {MAX_VARIANTS} lines")
+        elif "\n" in text and self._subset.dialect == "sd":
+            remarks.append("Caption of several lines, used whole where sd-scripts reads only the first")
+        return text, remarks
+
+    def _timeline(self, item: Item, probe: Probe) -> tuple[int, ...]:
+        found, seconds = len(probe.times) - 1, probe.times[-1] / MICROSECONDS
+        if source_fps := self._rules.settings["source_fps"]:
+            if not item.frame_files and abs(seconds * source_fps - found) > max(1, 0.05 * found):
+                self._notes.name(f"Frame rate is not source_fps = {source_fps:g}, so the speed changes", item.path)
+            elif source_fps < 0.95 * self._fps:
+                self._notes.name(f"source_fps is under {self._fps}, so the clip plays faster", item.path)
+            return drop_frames(found, source_fps, self._fps)
+        if seconds * self._fps > MAX_CLIP_FRAMES:
+            raise too_long()
+        return resample(probe.times, self._fps)
+
+    def _windows(self, item: Item, probe: Probe, rule: WindowRule) -> list[Item]:
+        found, source_fps = len(probe.times) - 1, self._rules.settings["source_fps"]
+        timeline = self._timeline(item, probe)
+        available, advice = len(timeline), ""
+        if source_fps and rule.head_only:
+            # musubi-tuner stops reading once its counter reaches the longest window, which a slow clip cannot fill.
+            available = len(drop_frames(found, source_fps, self._fps, stop=rule.longest))
+            if available < min(len(timeline), rule.longest):
+                advice = f", as only {available} frames are read with source_fps = {source_fps:g}; remove that key"
+
+        windows = rule.windows(available)
+        longest = windows[-1][1] if windows else 0
+        if longest * math.prod(item.bucket) > MAX_WINDOW_PIXELS:
+            raise Unusable(f"too large: {longest} frames of {item.bucket[0]}x{item.bucket[1]} in one window")
+        self.clips.append(Clip(item.path, found, len(timeline), frames_covered(windows), rule.needed))
+        if not windows:
+            counts = f"{counted(found, 'frame')} found, {len(timeline)} at {self._fps} fps, {rule.needed} needed"
+            raise Unusable(f"too short: {counts}{advice}")
+        if rule.extraction != "full" and longest < rule.longest:
+            self._notes.name(f"Too short for the windows of {rule.longest} frames{advice}", item.path)
+
+        keyframes = [None, *((number, stamp) for number, stamp in probe.keyframes)]
+        numbers = [number for number, _ in probe.keyframes]
+        clip = replace(item, timeline=timeline, source_fps=source_fps)
+        return [
+            replace(clip, start=start, frames=length, keyframe=keyframes[bisect_right(numbers, timeline[start])])
+            for start, length in windows
+        ]
+
+
+def _fields(results: Mapping[str, Any], file: File, role: str = "") -> Any:
+    """A file's result. `role` is the category under which a companion file's failure is reported."""
+    result = results[file.path]
+    if isinstance(result, str):
+        raise Unusable(f"{role}: {Path(file.path).name} ({result})" if role else result)
+    return result

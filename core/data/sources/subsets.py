@@ -1,0 +1,34 @@
+"""A source, boiled down: lists of files that share their settings. Nothing here depends on the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from .scan import File
+
+Dialect = Literal["plain", "sd", "musubi"]
+
+
+class SourceEntry(NamedTuple):
+    """One picture or clip, with the files that go with it."""
+
+    media: File
+    caption_file: File | None = None
+    caption: str | None = None
+    """The caption that a metadata file gives."""
+    mask: File | None = None
+    frames: tuple[File, ...] = ()
+    """The pictures in `media`, if that is a folder of frames."""
+
+
+@dataclass(frozen=True)
+class Subset:
+    name: str
+    entries: list[SourceEntry]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Config keys that have a value, after inheritance."""
+    dialect: Dialect = "plain"
+    group: int = 0
+    media: Literal["pictures", "clips", "both"] = "both"
+    cache_directory: Path | None = None

@@ -1,0 +1,1 @@
+"""Camera paths, and what the DiT is told of them."""

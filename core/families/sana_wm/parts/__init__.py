@@ -1,0 +1,1 @@
+"""SANA-WM's networks, and the files that hold them."""

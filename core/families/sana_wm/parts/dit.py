@@ -1,0 +1,107 @@
+"""SANA-WM's networks by role, and how to recognise the DiT and size it from its shapes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ....accel.quantize import Quantizable
+from ....errors import KilnError
+from ....model.base import Part
+from ....settings.sana_wm import STRIDE
+from ....weights.checkpoint import Checkpoint
+from ....weights.naming import WeightSlice, renamed
+from ....weights.spec import NetworkSpec
+from ...shared import DIT_PREFIXES, check_widths
+from ..denoiser import build_dit
+from . import gemma, refiner, vae
+
+DIT = "SANA-WM DiT"
+DIFFUSERS_CLASS = "SanaWMTransformer3DModel"
+REFINER_TEXT_ROLES = ("refiner_text_encoder", "refiner_connectors")
+REFINER_ROLES = ("refiner", *REFINER_TEXT_ROLES)
+
+_TELLTALE = "blocks.0.attn.q_proj_cam.weight"
+_UNUSED = r"pos_embed$|y_embedder\.y_embedding$|.*\.recall_gate$|(vae|text_encoders)\."
+_PUBLISHED_NAMES = renamed(
+    [(r"^t_embedder\.linear_1", "t_embedder.mlp.0"), (r"^t_embedder\.linear_2", "t_embedder.mlp.2")]
+)
+_AS_PUBLISHED = {
+    "patch_size": [1, 1, 1],
+    "ffn_type": "GLUMBConvTemp",
+    "k_conv_only": True,
+    "use_pe": True,
+    "y_norm": True,
+    "use_chunk_plucker_post_attn": True,
+    "chunk_plucker_channels": 6 * STRIDE,
+    "pred_sigma": False,
+}
+"""Options of diffusers' class that no released model changes, and our layers don't follow."""
+
+
+def _dit_from_file(file: Checkpoint) -> NetworkSpec | None:
+    weights = file.find(_TELLTALE, DIT_PREFIXES)
+    if weights is None:
+        return None
+    width, channels, *_ = weights.shape("x_embedder.proj.weight")
+    heads, blocks = weights.shape("blocks.0.attn.A_log")[0], weights.count("blocks")
+    softmax = [index for index in range(blocks) if f"blocks.{index}.attn.conv_k.weight" not in weights]
+    config = {
+        "in_channels": channels,
+        "num_layers": blocks,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "linear_head_dim": width // heads,
+        "softmax_every_n": softmax[0] + 1 if softmax else 0,
+        "conv_kernel_size": weights.shape("blocks.0.attn.conv_k.weight")[2],
+        "t_kernel_size": weights.shape("blocks.0.mlp.t_conv.weight")[2],
+        "mlp_ratio": weights.shape("blocks.0.mlp.point_conv.conv.weight")[1] / width,
+        "caption_channels": weights.shape("y_embedder.y_proj.fc1.weight")[1],
+        "chunk_plucker_post_attn_blocks": blocks,
+    }
+    return _dit_spec(weights, config)
+
+
+def _dit_spec(weights: Checkpoint, config: dict[str, Any]) -> NetworkSpec:
+    for option, value in _AS_PUBLISHED.items():
+        if config.get(option, value) != value:
+            raise KilnError(
+                f"{weights.path} sets {option} to {config[option]}, but only {value} is supported: "
+                "use a published SANA-WM model."
+            )
+    naming = _PUBLISHED_NAMES if "t_embedder.mlp.0.weight" in weights else WeightSlice
+    return NetworkSpec(DIT, weights.without(_UNUSED), build_dit, config, naming)
+
+
+_LARGE_LAYERS = Quantizable(
+    r"blocks\.\d+\.(attn\.(qkv|proj|output_gate|\w+_proj_cam)|cross_attn\..*|plucker_proj"
+    r"|mlp\.(inverted_conv\.conv|point_conv\.conv|t_conv))"
+)
+"""Not the gates of the scan, whose error would compound from frame to frame, nor the small depthwise filters."""
+
+PARTS = {
+    "dit": Part(DIT, "transformer", _dit_from_file, _dit_spec, quantizable=_LARGE_LAYERS),
+    "text_encoder": gemma.TEXT_ENCODER,
+    "vae": vae.VAE,
+    "refiner": refiner.REFINER,
+    "refiner_connectors": refiner.CONNECTORS,
+    "refiner_text_encoder": gemma.REFINER_TEXT_ENCODER,
+}
+
+
+def check_fit(specs: Mapping[str, NetworkSpec]) -> None:
+    """Raise if parts that are each complete don't belong together."""
+    links = [
+        ("text_encoder", "hidden_size", "dit", "caption_channels"),
+        ("vae", "latent_channels", "dit", "in_channels"),
+        ("refiner", "in_channels", "dit", "in_channels"),
+        ("refiner_text_encoder", "hidden_size", "refiner_connectors", "caption_channels"),
+        ("refiner_connectors", "caption_channels", "refiner", "caption_channels"),
+    ]
+    check_widths(specs, links)
+    if all(role in specs for role in REFINER_TEXT_ROLES):
+        gemma, connectors = (specs[role] for role in REFINER_TEXT_ROLES)
+        found, needed = gemma.settings.num_hidden_layers, connectors.settings.text_proj_in_factor - 1
+        if found != needed:
+            raise KilnError(
+                f"{gemma.checkpoint.path} has {found} layers, but {connectors.checkpoint.path} reads {needed}: "
+                "choose the Gemma-3 that belongs to this refiner."
+            )

@@ -1,0 +1,21 @@
+"""Sizes, times and file types. Imports nothing heavy."""
+
+Size = tuple[int, int]
+"""Width, height."""
+
+MICROSECONDS = 1_000_000
+
+PICTURE_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl", ".gif"),
+    *(".apng", ".jfif", ".jpe", ".tif", ".tiff", ".heic", ".heif"),
+)
+CLIP_SUFFIXES = (
+    *(".mp4", ".webm", ".avi", ".mkv", ".mov", ".flv", ".wmv", ".m4v", ".mpg", ".mpeg"),
+    *(".ts", ".mts", ".m2ts", ".ogv", ".3gp", ".mxf"),
+)
+MEDIA_SUFFIXES = frozenset(PICTURE_SUFFIXES + CLIP_SUFFIXES)
+
+
+def suffix_of(name: str) -> str:
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot >= 0 else ""

@@ -1,0 +1,110 @@
+"""Writing the diffusion model as an 8-bit file that the host's stock loader opens."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..errors import KilnError
+from ..files import replacing
+from ..limits import one_of
+from ..progress import Progress, silent
+from ..settings.accel import SAVED_FORMATS
+from ..weights.applying import weight_change
+from ..weights.header import header_bytes
+from ..weights.naming import WeightSlice
+from ..weights.quantized import to_8_bits
+from .model import Model
+
+_FORMATS = {"fp8": ("float8_e4m3fn", torch.float8_e4m3fn), "int8": ("int8_tensorwise", torch.int8)}
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """One tensor of the file, and the network's parameters that make up its rows."""
+
+    role: str
+    members: list[tuple[WeightSlice, str]]
+    shape: tuple[int, ...]
+    dense_dtype: torch.dtype
+    note: bytes
+    """The host's description of a quantized layer. Empty for a dense one."""
+
+
+def save_quantized(model: Model, path: Path, format: str, progress: Progress = silent) -> int:
+    """One tensor at a time, with the model's LoRAs merged in. Returns how many layers were quantized."""
+    one_of("The format", format, SAVED_FORMATS)
+    family, (name, dtype) = model.family, _FORMATS[format]
+    if not all(family.parts[role].lora_namings for role in family.denoiser_roles):
+        raise KilnError(f"ComfyUI has no loader for {family.title}: quantize it with Accelerate as it loads instead.")
+    if path.exists():
+        raise KilnError(f"{path} already exists: choose another name, or delete it first.")
+    model.check(family.denoiser_roles)
+    weights = _plan(model, name)
+    entries = (entry for key, weight in weights.items() for entry in _entries(key, weight, dtype))
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(header_bytes(entries, {"format": "pt", "framekiln.format": "1"}))
+        for done, (key, weight) in enumerate(weights.items()):
+            progress("Quantizing", done, len(weights))
+            for tensor in _tensors(model, key, weight, dtype):
+                file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    return sum(bool(weight.note) for weight in weights.values())
+
+
+def _plan(model: Model, format: str) -> dict[str, _Weight]:
+    members: dict[tuple[str, str], list[tuple[WeightSlice, str]]] = {}
+    for role in model.family.denoiser_roles:
+        for key, _ in model.spec(role).skeleton.named_parameters():
+            source = model.family.parts[role].lora_namings[0](key)
+            members.setdefault((role, source.key), []).append((source, key))
+    weights = {}
+    for (role, name), parts in members.items():
+        spec, layers, key = model.spec(role), model.family.parts[role].quantizable, parts[0][1]
+        rows, *rest = spec.skeleton.get_parameter(key).shape
+        path, stored = key.rpartition(".")[0], spec.checkpoint.dtype(spec.naming(key).key)
+        note = {}
+        if layers and len(rest) == 1 and layers.scheme_of(path, spec.skeleton.get_submodule(path), "int8"):
+            # The host heeds the flag for fp8 only.
+            note = {"format": format, "full_precision_matrix_mult": layers.is_gentle(path)}
+        dense = stored if stored.itemsize > 1 else torch.bfloat16
+        ordered = sorted(parts, key=lambda part: part[0].part)
+        weights[name] = _Weight(
+            role, ordered, (rows * len(parts), *rest), dense, json.dumps(note).encode() * bool(note)
+        )
+    # Wide types first, which keeps every tensor aligned to its own size for readers that map the file.
+    return dict(sorted(weights.items(), key=lambda pair: (not pair[1].note, -pair[1].dense_dtype.itemsize)))
+
+
+def _entries(key: str, weight: _Weight, dtype: torch.dtype) -> Iterator[tuple[str, torch.dtype, tuple[int, ...]]]:
+    yield key, dtype if weight.note else weight.dense_dtype, weight.shape
+    if weight.note:
+        layer = key.removesuffix(".weight")
+        yield f"{layer}.weight_scale", torch.float32, (weight.shape[0], 1) if dtype == torch.int8 else ()
+        yield f"{layer}.comfy_quant", torch.uint8, (len(_padded(weight.note)),)
+
+
+def _padded(note: bytes) -> bytes:
+    return note + b" " * (-len(note) % 4)
+
+
+def _tensors(model: Model, key: str, weight: _Weight, dtype: torch.dtype) -> Iterator[Tensor]:
+    spec, rows = model.spec(weight.role), []
+    for source, member in weight.members:
+        stored = spec.read(member)
+        value = stored.dequantize(stored.values.shape, torch.float32)
+        for update in (update for lora in model.loras for update in lora.updates):
+            if (update.role, f"{update.layer}.weight") == (weight.role, member):
+                value = value + weight_change(update, value.shape[1])
+        rows.append(value.roll(len(value) // 2, 0) if source.swapped else value)
+    value = torch.cat(rows)
+    if not value.isfinite().all():
+        raise KilnError(f"{spec.checkpoint.path} holds NaN or infinite values in {key}: download it again.")
+    if not weight.note:
+        yield value.to(weight.dense_dtype)
+        return
+    values, scale = to_8_bits(value, dtype, per_row=dtype == torch.int8)  # The host's fp8 takes one scale per layer.
+    assert scale is not None
+    yield from (values, scale, torch.tensor(list(_padded(weight.note)), dtype=torch.uint8))

@@ -1,0 +1,143 @@
+"""A model as an immutable recipe: files, LoRAs and settings. Changing one returns a copy."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..accel.hardware import describe
+from ..devices import pick_dtype
+from ..errors import KilnError
+from ..limits import within
+from ..progress import Progress, silent
+from ..report import Report
+from ..settings.accel import AccelSettings, StepCacheSettings
+from ..settings.dataset import MediaSpec
+from ..settings.model import Defaults
+from ..weights.lora import Lora, Site, index_sites, read_lora
+from ..weights.spec import NetworkSpec
+from .base import Family, Loaded, Tensors
+from .component import Component
+from .staging import DevicePlacement
+from .tokenizers import TokenizerFolder
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    family: Family
+    name: str
+    components: Mapping[str, Component]
+    tokenizers: Mapping[str, TokenizerFolder]
+    defaults: Defaults
+    precision: str = "auto"
+    loras: tuple[Lora, ...] = ()
+    step_cache: StepCacheSettings | None = None
+    accel: AccelSettings = field(default_factory=AccelSettings)
+    prompts: dict[object, Tensors] = field(default_factory=dict, repr=False)
+    """Recently encoded prompts, by encoder and text. Shared by all copies, like the components."""
+
+    @property
+    def media(self) -> MediaSpec:
+        frames = self.defaults.clip_frames or self.defaults.frames
+        return MediaSpec(self.defaults.resolution, frames, self.family.video, fps=self.defaults.fps)
+
+    @property
+    def specs(self) -> dict[str, NetworkSpec]:
+        return {role: component.spec for role, component in self.components.items()}
+
+    def spec(self, role: str) -> NetworkSpec:
+        if role not in self.components:
+            part = self.family.parts[role]
+            raise KilnError(
+                f"This job needs the {part.title}, which {self.name} was loaded without: choose it as {role} "
+                f"in Load Model, or pass --{role.replace('_', '-')}."
+            )
+        return self.components[role].spec
+
+    def check(self, roles: Sequence[str]) -> None:
+        """Raise now for anything that would stop these parts from loading."""
+        for role in roles:
+            _ = self.spec(role).skeleton
+        if set(roles) & set(self.family.text_roles):
+            for tokenizer in self.tokenizers.values():
+                _ = tokenizer.digest
+        self.family.check_fit(self.specs)
+
+    def with_lora(self, path: Path, strength: float = 1.0) -> "Model":
+        self.family.require_loras()
+        within("LoRA strength", strength, -100, 100)
+        sites: dict[str, list[Site]] = {}
+        for role, component in self.components.items():
+            if namings := self.family.parts[role].lora_namings:
+                sites |= index_sites(role, component.spec.skeleton, namings)
+        return replace(self, loras=(*self.loras, read_lora(path, sites, strength, self.family.title)))
+
+    def identity(self, roles: Sequence[str], *, loras: bool = True) -> str:
+        """Changes with whatever changes these parts' output, and not with where their files lie."""
+        facts = [self.family.name, *(self.spec(role).digest for role in roles)]
+        if set(roles) & set(self.family.text_roles):
+            facts += [tokenizer.digest for tokenizer in self.tokenizers.values()]
+        for lora in self.loras if loras else ():
+            if any(update.role in roles for update in lora.updates):
+                facts.append(f"{lora.digest} {lora.strength}")
+        return hashlib.sha256("\n".join(facts).encode()).hexdigest()
+
+    @contextmanager
+    def use(
+        self,
+        roles: Sequence[str],
+        device: torch.device,
+        progress: Progress = silent,
+        *,
+        precision: str = "auto",
+        keep: bool = True,
+        report: Report | None = None,
+        training: bool = False,
+    ) -> Iterator[Loaded]:
+        """These parts on `device` with their LoRAs and accelerators. Afterwards they are off it, and as they were."""
+        self.check(roles)
+        stage = self.stage(device, precision, report, training)
+        with ExitStack() as stack:
+            nets = {}
+            for role in roles:
+                updates = [update for lora in self.loras for update in lora.updates if update.role == role]
+                nets[role] = stage.enter(stack, role, self.components[role], updates, progress, keep)
+            needed = self.tokenizers if set(roles) & set(self.family.text_roles) else {}
+            tokenizers = {name: folder.tokenizer for name, folder in needed.items()}
+            yield Loaded(nets, device, stage.dtype, tokenizers, reference=self.accel.tier == "off")
+
+    def stage(
+        self, device: torch.device, precision: str = "auto", report: Report | None = None, training: bool = False
+    ) -> DevicePlacement:
+        return DevicePlacement(
+            self.family, self.accel, describe(device), self.dtype(device, precision), report or Report(), training
+        )
+
+    def arithmetic(self, roles: Sequence[str], device: torch.device, precision: str = "auto") -> str:
+        """The number formats that these parts compute in, for cache keys."""
+        stage = self.stage(device, precision)
+        converters = [stage.quantization(role, self.components[role]) for role in roles]
+        return " ".join([str(stage.dtype), *(converter.scheme for converter in converters if converter)])
+
+    def replica(self) -> "Model":
+        """The same recipe with networks of its own, for a second device."""
+        return replace(self, components={role: component.replica for role, component in self.components.items()})
+
+    def dtype(self, device: torch.device, precision: str = "auto") -> torch.dtype:
+        return pick_dtype(self.precision if precision == "auto" else precision, device)
+
+    def to_model_space(self, raw: Tensor) -> Tensor:
+        mean, deviation = self._statistics(raw)
+        return (raw.float() - mean) / deviation
+
+    def to_raw(self, latent: Tensor) -> Tensor:
+        mean, deviation = self._statistics(latent)
+        return latent.float() * deviation + mean
+
+    def _statistics(self, like: Tensor) -> list[Tensor]:
+        values = self.family.latent_statistics(self.spec("vae"))
+        return [value.to(like.device).view(-1, 1, 1, 1) for value in values]

@@ -1,0 +1,104 @@
+"""Running any family's VAE within memory: overlapping tiles, and cuDNN off on request."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..settings.model import VaeOptions
+from .base import Loaded, Tensors
+from .model import Model
+
+
+def resolved(model: Model, options: VaeOptions) -> VaeOptions:
+    return replace(options, tile=model.defaults.vae_tile) if options.tile is None else options
+
+
+def to_signed(frames: Tensor) -> Tensor:
+    """uint8 [frames, height, width, 3] to [1, 3, frames, height, width] in -1..1."""
+    return frames.permute(3, 0, 1, 2)[None].float().div_(127.5).sub_(1)
+
+
+@torch.no_grad()
+def encode(model: Model, loaded: Loaded, pixels: Tensor, options: VaeOptions) -> Tensor:
+    """[1, 3, frames, height, width] in -1..1 to a model-space latent on the CPU."""
+    options, scale = resolved(model, options), _scale(model)
+
+    def run(tile: Tensor) -> Tensor:
+        return model.family.encode_pixels(loaded, tile.to(loaded.device, loaded.dtype), options).float().cpu()
+
+    with _cudnn(options.cudnn):
+        return model.to_model_space(_tiled(run, pixels, (options.tile or 0) // scale, scale, 1))
+
+
+@torch.no_grad()
+def decode(
+    model: Model, loaded: Loaded, latent: Tensor, options: VaeOptions, tick: Callable[[], None] = lambda: None
+) -> Tensor:
+    """A model-space latent [1, channels, ...] to [frames, height, width, 3] in 0..1 on the CPU.
+
+    `tick` is called before each tile, and may raise to cancel.
+    """
+    options, scale = resolved(model, options), _scale(model)
+
+    def run(tile: Tensor) -> Tensor:
+        tick()
+        return model.family.decode_pixels(loaded, tile.to(loaded.device, loaded.dtype), options).float().cpu()
+
+    with _cudnn(options.cudnn):
+        pixels = _tiled(run, model.to_raw(latent), (options.tile or 0) // scale, 1, scale)
+    # Clamping would hide an overflow, which the caller should see.
+    return pixels[0].permute(1, 2, 3, 0).nan_to_num_(torch.nan, torch.nan, torch.nan).add_(1).div_(2).clamp_(0, 1)
+
+
+def encode_start(model: Model, loaded: Loaded, frame: Tensor, options: VaeOptions) -> Tensors:
+    """What a start image [1, 3, 1, height, width] adds to a condition. The frame is encoded alone."""
+    return model.family.encode_start(loaded, frame[:, :, 0], encode(model, loaded, frame, options))
+
+
+def _scale(model: Model) -> int:
+    """Pixels per latent cell, along one side."""
+    return 1024 // model.family.latent_shape(model.spec("vae"), 1, 1024, 1024)[-1]
+
+
+def _tiled(run: Callable[[Tensor], Tensor], x: Tensor, tile: int, cell_in: int, cell_out: int) -> Tensor:
+    """`run` on tiles of `tile` latent cells that overlap by at least a quarter, cross-faded where they do."""
+    height, width = (side // cell_in for side in x.shape[-2:])
+    if not tile or max(height, width) <= tile:
+        return run(x)
+
+    def window(top: int, left: int, cell: int) -> tuple:
+        return (..., slice(top * cell, (top + tile) * cell), slice(left * cell, (left + tile) * cell))
+
+    total, weights = torch.zeros(0), torch.zeros(height * cell_out, width * cell_out)
+    for top in _starts(height, tile):
+        for left in _starts(width, tile):
+            piece = run(x[window(top, left, cell_in)])
+            if not total.numel():
+                total = piece.new_zeros(*piece.shape[:-2], *weights.shape)
+            weight = _fade(piece.shape[-2])[:, None] * _fade(piece.shape[-1])
+            total[window(top, left, cell_out)] += piece * weight
+            weights[window(top, left, cell_out)] += weight
+    return total.div_(weights)
+
+
+def _starts(extent: int, tile: int) -> list[int]:
+    last = max(0, extent - tile)
+    return [*range(0, last, tile - tile // 4), last]
+
+
+def _fade(length: int) -> Tensor:
+    rising = torch.arange(length) + 0.5
+    return torch.minimum(rising, rising.flip(0)).clamp_max(length / 4)
+
+
+@contextmanager
+def _cudnn(allowed: bool) -> Iterator[None]:
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = before and allowed
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before

@@ -1,0 +1,25 @@
+"""How to build a cache."""
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .model import VaeOptions
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    vae: VaeOptions = field(default_factory=VaeOptions)
+    start_frames: bool = False
+    """Also encode what image-to-video training needs."""
+    import_foreign: bool = False
+    """Take what sd-scripts or musubi-tuner cached, unless it can be shown to be stale."""
+    prune: bool = False
+    """Afterwards delete the entries that this dataset and model don't use."""
+
+
+def default_name(source: Path) -> str:
+    """A folder name per dataset, so that pruning one cache spares the others."""
+    label = re.sub(r"[^\w-]+", "_", source.resolve().stem)[:40]
+    return f"{label}-{hashlib.sha256(bytes(source.resolve())).hexdigest()[:8]}"

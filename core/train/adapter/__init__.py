@@ -1,0 +1,1 @@
+"""What a run trains: its layers, its factors and their start."""

@@ -1,0 +1,48 @@
+"""Starting a run from an existing LoRA, LoKr or LoHa."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from ...errors import KilnError
+from ...settings.train import TrainSettings
+from ...weights.factors import SCALED, TITLES, rank_of
+from ...weights.lora import Lora
+from .adapter import Adapter
+
+
+def fitted(settings: TrainSettings, start: Lora, layers: Collection[str]) -> TrainSettings:
+    """With the file's rank, unless one is given. Refuses a file of which the run would silently lose a part."""
+    for update in start.updates:
+        if update.kind != settings.adapter:
+            raise KilnError(f"{start.path} is a {TITLES[update.kind]}: set adapter to {update.kind} to start from it.")
+    outside = [update.source.key for update in start.updates if update.role != "dit" or update.layer not in layers]
+    if lost := [*outside, *start.unused]:
+        raise KilnError(
+            f"{start.path} also changes {lost[0]}, which this run does not train: choose its layers and blocks, "
+            "or apply it to the model and train a new LoRA on top."
+        )
+    rank = max((rank_of(update.factors) or 0 for update in start.updates), default=0)
+    if settings.rank and settings.rank < rank:
+        raise KilnError(f"{start.path} has rank {rank}, more than {settings.rank}: leave the rank unset or raise it.")
+    return replace(settings, rank=settings.rank or rank or None)
+
+
+@torch.no_grad()
+def load_start(adapter: Adapter, start: Lora) -> None:
+    """The adapter then computes what the file does. Ranks beyond the file's keep their fresh values and add nothing."""
+    for update in start.updates:
+        own, factors = adapter.layers[update.layer], dict(update.factors)
+        scaled = SCALED[update.kind]
+        factors[scaled] = update.source.rows(factors[scaled]) * (adapter.rank / adapter.alpha)
+        if "lokr_w2" in own and "lokr_w2_a" in factors:
+            factors["lokr_w2"] = factors.pop("lokr_w2_a") @ factors.pop("lokr_w2_b")
+        if own.keys() != factors.keys() or (update.kind == "lokr" and own[scaled].shape != factors[scaled].shape):
+            raise KilnError(
+                f"{start.path} splits {update.source.key} in another way: set rank and lokr_factor as they were for it."
+            )
+        if update.kind == "loha":
+            own[scaled].zero_()
+        for name, factor in factors.items():
+            own[name][: factor.shape[0], : factor.shape[1]] = factor

@@ -1,0 +1,78 @@
+"""The batch for any position in a run. It follows from the seed and the position alone, so a resume needs no
+saved random state."""
+
+import math
+import random
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ..cache.batch import Batch, BatchReader
+from ..cache.index import Cache, CacheEntry
+from ..data.batches import plan_batches, steps_per_epoch
+from ..errors import KilnError
+from ..settings.train import TrainSettings
+
+
+@dataclass(frozen=True)
+class SeededBatch:
+    batch: Batch
+    generator: torch.Generator
+    """For this batch's noise and noise levels."""
+    epoch: int
+
+
+class BatchLoader:
+    def __init__(self, cache: Cache, settings: TrainSettings, device: torch.device) -> None:
+        self._settings = settings
+        self._reader = BatchReader(cache, in_memory=settings.cache_in_memory)
+        self.training = [entry for entry in cache.entries if not entry.item.validation]
+        self.held_out = [entry for entry in cache.entries if entry.item.validation]
+        if not self.training:
+            raise KilnError(f"Every item of {cache.dataset.options.source} is held out: lower the validation split.")
+        self.pinned = settings.pin_memory and device.type == "cuda"
+        self.batches_per_epoch = steps_per_epoch([entry.item for entry in self.training])
+        self._plan: tuple[int, list[list[int]]] = (-1, [])
+        self._lock = threading.Lock()
+
+    def draw(self, position: int) -> SeededBatch:
+        """`position` counts batches from the start of the run."""
+        epoch, place = divmod(position, self.batches_per_epoch)
+        with self._lock:
+            if self._plan[0] != epoch:
+                self._plan = epoch, plan_batches([entry.item for entry in self.training], self._settings.seed, epoch)
+            entries = [self.training[index] for index in self._plan[1][place]]
+        rng = random.Random(f"{self._settings.seed} batch {position}")
+        batch = self._reader.read(entries, rng, self._settings.caption_dropout, epoch)
+        return SeededBatch(batch.pinned() if self.pinned else batch, _generator(rng), epoch)
+
+    def largest(self) -> Iterator[SeededBatch]:
+        """A batch as large as the largest of an epoch, unless all items have one shape."""
+        if len(batches := self.batch_per_shape()) > 1:
+            rng = random.Random("largest")
+            yield SeededBatch(self._reader.read(batches[0], rng), _generator(rng), 0)
+
+    def batch_per_shape(self) -> list[list[CacheEntry]]:
+        """As full as an epoch's can be, largest first."""
+        samples: Counter[tuple[object, ...]] = Counter()
+        examples = {}
+        for entry in self.training:
+            item = entry.item
+            samples[shape := (item.group, item.bucket, item.frames, item.batch_size)] += item.repeats
+            examples[shape] = entry
+        batches = [[entry] * min(entry.item.batch_size, samples[shape]) for shape, entry in examples.items()]
+        # A still takes as much room as the four frames that share a latent frame.
+        return sorted(batches, key=lambda rows: -len(rows) * (rows[0].item.frames + 3) * math.prod(rows[0].item.bucket))
+
+    def validation(self, share: tuple[int, int] = (0, 1)) -> Iterator[SeededBatch]:
+        """The same captions and noise every time, so that losses compare. `share` is (rank, ranks)."""
+        for place, entry in list(enumerate(self.held_out))[share[0] :: share[1]]:
+            rng = random.Random(f"validation {place}")
+            yield SeededBatch(self._reader.read([entry], rng), _generator(rng), 0)
+
+
+def _generator(rng: random.Random) -> torch.Generator:
+    return torch.Generator().manual_seed(rng.getrandbits(63))

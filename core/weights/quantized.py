@@ -1,0 +1,127 @@
+"""Weights in fewer bits, and layers that keep them so.
+
+They are plain tensors with a scale, not a tensor subclass: offload, PEFT and safetensors take them as they are, and
+nothing depends on a library that has to match the user's PyTorch.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+SCALE_FLOOR = 1e-12
+"""A row of zeros would otherwise divide by zero."""
+INT4_GROUP = 64
+_ROWS_AT_ONCE = 2048
+_LIMITS = {torch.int8: 127, torch.float8_e4m3fn: 448}
+
+QuantizedMatmul = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
+"""Rows [n, in] times a narrow weight and its scale, in narrow arithmetic. None if that is no gain for these sizes."""
+
+
+class QuantizedWeight(NamedTuple):
+    values: Tensor
+    """int8, fp8 or a 16-bit float in the weight's shape; or uint8 [rows, bytes], holding two 4-bit values each."""
+    scale: Tensor | None
+    """fp32: a scalar, [rows, 1], or for 4 bits [rows, groups, 1]."""
+
+    def dequantize(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        values, scale = self
+        if scale is None:
+            return values.to(dtype)
+        if values.dtype == torch.uint8:
+            groups = torch.stack([values & 15, values >> 4], dim=-1).view(len(values), -1, INT4_GROUP)
+            return (groups.to(dtype) - 8).mul_(scale).flatten(1)[:, : math.prod(shape[1:])].reshape(shape)
+        return values.to(dtype, copy=True).flatten(1).mul_(scale).view(shape)
+
+
+def to_8_bits(weight: Tensor, dtype: torch.dtype, *, per_row: bool = True, limit: int | None = None) -> QuantizedWeight:
+    rows, limit = weight.flatten(1), limit or _LIMITS[dtype]
+    low, high = rows.aminmax(dim=1, keepdim=True) if per_row else rows.aminmax()
+    scale = (torch.maximum(-low, high).float() / limit).clamp_min(SCALE_FLOOR)
+    scaled = rows.float() / scale
+    scaled = scaled.clamp_(-limit, limit) if dtype.is_floating_point else scaled.round_()
+    return QuantizedWeight(scaled.to(dtype).view(weight.shape), scale)
+
+
+def to_4_bits(weight: Tensor) -> QuantizedWeight:
+    """Each group's largest value lands exactly on -8, so that all sixteen levels are used."""
+    rows = weight.flatten(1).float()
+    groups = functional.pad(rows, (0, -rows.shape[1] % INT4_GROUP)).view(len(rows), -1, INT4_GROUP)
+    scale = groups.gather(-1, groups.abs().argmax(dim=-1, keepdim=True)) / -8
+    scale = scale.where(scale.abs() > SCALE_FLOOR, SCALE_FLOOR)
+    levels = (groups / scale).round_().add_(8).clamp_(0, 15).byte().view(len(rows), -1, 2)
+    return QuantizedWeight(levels[..., 0] | levels[..., 1] << 4, scale)
+
+
+def set_quantized_weight(
+    layer: Any, narrow: QuantizedWeight, compute_dtype: torch.dtype, product: QuantizedMatmul | None = None
+) -> None:
+    """Make a Linear or a convolution keep its weight narrow."""
+    layer.dense_shape, layer.compute_dtype, layer.product = tuple(layer.weight.shape), compute_dtype, product
+    layer.weight = nn.Parameter(narrow.values, requires_grad=False)
+    layer.register_buffer("weight_scale", narrow.scale, persistent=False)
+    if isinstance(layer, nn.Linear):
+        layer.__class__ = QuantizedLinear
+    else:
+        layer._conv_forward = partial(_convolve, layer)
+
+
+def is_quantized(layer: nn.Module) -> bool:
+    return "dense_shape" in vars(layer)
+
+
+def dense_weight(layer: Any) -> Tensor:
+    if not is_quantized(layer):
+        return layer.weight
+    return QuantizedWeight(layer.weight, layer.weight_scale).dequantize(layer.dense_shape, layer.compute_dtype)
+
+
+def _convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return type(layer)._conv_forward(layer, x, dense_weight(layer), bias)
+
+
+class QuantizedLinear(nn.Linear):
+    weight_scale: Tensor | None
+    dense_shape: tuple[int, ...]
+    compute_dtype: torch.dtype
+    product: QuantizedMatmul | None
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Training always widens the weight: rounding the activations too would put noise into the gradients."""
+        x = x.to(self.compute_dtype)
+        if torch.is_grad_enabled():
+            return _DequantizedMatmul.apply(x, self.weight, self.weight_scale, self.bias, self.dense_shape)
+        rows = self._quantized_matmul(x.flatten(0, -2), self.product) if self.product and x.ndim > 1 else None
+        if rows is None:
+            return functional.linear(x, dense_weight(self), self.bias)
+        return (rows if self.bias is None else rows.add_(self.bias)).unflatten(0, x.shape[:-1])
+
+    def _quantized_matmul(self, x: Tensor, product: QuantizedMatmul) -> Tensor | None:
+        """Eagerly a product has several 32-bit temporaries, so a long input goes in pieces. Scales are per row."""
+        if torch.compiler.is_compiling() or len(x) <= _ROWS_AT_ONCE:
+            return product(x, self.weight, self.weight_scale)
+        pieces, output = -(-len(x) // _ROWS_AT_ONCE), x.new_empty(len(x), self.out_features)
+        for piece, target in zip(x.tensor_split(pieces), output.tensor_split(pieces), strict=True):
+            if (rows := product(piece, self.weight, self.weight_scale)) is None:
+                return None
+            target.copy_(rows)
+        return output
+
+
+class _DequantizedMatmul(torch.autograd.Function):
+    """Widens again going backward. Plain autograd would keep every widened weight until then."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, values: Tensor, scale: Tensor | None, bias: Tensor | None, shape: tuple) -> Tensor:
+        ctx.save_for_backward(values, scale)
+        ctx.shape = shape
+        return functional.linear(x, QuantizedWeight(values, scale).dequantize(shape, x.dtype), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return grad @ QuantizedWeight(*ctx.saved_tensors).dequantize(ctx.shape, grad.dtype), None, None, None, None

@@ -1,0 +1,118 @@
+"""Turning a checkpoint into a network: every parameter comes from the file, one at a time, or nothing loads."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ..errors import KilnError
+from ..progress import Progress, silent
+from . import stored_formats
+from .checkpoint import Checkpoint
+from .naming import Naming, WeightSlice
+from .quantized import QuantizedWeight, set_quantized_weight
+
+Convert = Callable[[str, nn.Module, QuantizedWeight], bool]
+"""Given a layer's path, the layer and its stored weight: gives the layer a weight and returns True, or declines."""
+
+
+class _Weightless(TorchFunctionMode):
+    """Layers get their weights on the meta device, while computed buffers such as rotary tables stay real.
+
+    Unlike accelerate's `init_empty_weights` it patches no class, so other threads are not affected.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        return function(*args, **{**(kwargs or {}), **({"device": "meta"} if function is torch.empty else {})})
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkSpec:
+    title: str
+    """What this is, to finish the sentence "... is not a complete"."""
+    checkpoint: Checkpoint
+    build: Callable[[Mapping[str, Any]], nn.Module]
+    config: Mapping[str, Any]
+    naming: Naming = WeightSlice
+
+    @cached_property
+    def digest(self) -> str:
+        settings = {key: value for key, value in self.config.items() if not key.startswith("_")}
+        return hashlib.sha256((self.checkpoint.digest + json.dumps(settings, sort_keys=True)).encode()).hexdigest()
+
+    @cached_property
+    def skeleton(self) -> nn.Module:
+        """The network without weights, checked against the file key by key and shape by shape."""
+        net = self._empty()
+        stored_formats.check_formats(self.checkpoint)
+        sources = {key: self.naming(key) for key, _ in net.named_parameters()}
+        wanted = dict.fromkeys(source.key for source in sources.values())
+        if missing := [key for key in wanted if key not in self.checkpoint]:
+            raise self._misfit(f"it lacks {len(missing)} of {len(wanted)} tensors, such as {missing[0]}")
+        for key, source in sources.items():
+            rows, *rest = net.get_parameter(key).shape
+            needed, found = (rows * source.parts, *rest), self.checkpoint.shape(source.key)
+            if found != needed:
+                raise self._misfit(f"{source.key} has shape {list(found)} where {list(needed)} is needed")
+            if not stored_formats.is_usable(self.checkpoint, source.key):
+                dtype = self.checkpoint.dtype(source.key)
+                raise self._misfit(f"{source.key} holds {dtype} values where bf16, fp16, fp32 or fp8 are needed")
+        if extra := [key for key in self.checkpoint.without(stored_formats.BOOKKEEPING).tensors if key not in wanted]:
+            raise self._misfit(f"it has {len(extra)} tensors that this model has no place for, such as {extra[0]}")
+        return net
+
+    @property
+    def settings(self) -> Any:
+        """The network's own config: `config` with the library's defaults filled in."""
+        return self.skeleton.config
+
+    def load(
+        self, dtype: torch.dtype, device: torch.device, progress: Progress = silent, convert: Convert | None = None
+    ) -> nn.Module:
+        """With `convert`, layers are quantized as they arrive, and the dense network never exists."""
+        keys = [key for key, _ in self.skeleton.named_parameters()]
+        net = self._empty()
+        for done, key in enumerate(keys):
+            progress(f"Loading {self.title}", done, len(keys))
+            path, _, name = key.rpartition(".")
+            layer, stored = net.get_submodule(path), self.read(key)
+            stored = QuantizedWeight(
+                stored.values.to(device), None if stored.scale is None else stored.scale.to(device)
+            )
+            if name == "weight" and convert and convert(path, layer, stored):
+                continue
+            if stored.values.itemsize == 1 and stored.values.ndim == 2 and type(layer) is nn.Linear:
+                set_quantized_weight(layer, stored, dtype)
+            else:
+                setattr(layer, name, nn.Parameter(stored.dequantize(stored.values.shape, dtype), requires_grad=False))
+        return net.to(device).eval()
+
+    def read(self, key: str) -> QuantizedWeight:
+        """One parameter of the network, as the file holds it."""
+        source = self.naming(key)
+        scale = stored_formats.read_scale(self.checkpoint, source.key)
+        return QuantizedWeight(
+            source.rows(self.checkpoint.read(source.key)),
+            source.rows(scale) if scale is not None and scale.ndim else scale,
+        )
+
+    def _empty(self) -> nn.Module:
+        try:
+            with _Weightless():
+                net = self.build(self.config)
+        except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
+            raise self._misfit(f"its sizes do not make a network ({error})") from error
+        for layer in net.modules():
+            for name, parameter in list(layer.named_parameters(recurse=False)):
+                if not parameter.is_meta:
+                    setattr(layer, name, nn.Parameter(parameter.to("meta")))
+        return net
+
+    def _misfit(self, cause: str) -> KilnError:
+        return KilnError(f"{self.checkpoint.path} is not a complete {self.title}, as {cause}: download it again.")

@@ -1,0 +1,1 @@
+"""SANA-WM's gated delta net (GDN) scan, in several forms."""
