@@ -25,7 +25,6 @@ BLOCKS = 3
 """Of 28. The fewer, the more the time embedding, which is never quantized, weighs in `int8_weight_ratio`."""
 CASES: dict[str, dict[str, Any]] = {
     "off": {"tier": "off"},
-    "savings": {},
     "eager": {},
     "offload": {"offload_blocks": BLOCKS},
     "compile": {"tier": "compile"},
@@ -58,8 +57,7 @@ def main(folder: Path, stack: ExitStack) -> None:
     for name, settings in CASES.items():
         own = {**model.components, "dit": Component(model.spec("dit"))}
         variant, report = replace(model, components=own, accel=AccelSettings(**settings)), Report()
-        # Staged as for training, a model gets the exact savings without the CPU's faster products.
-        loaded = stack.enter_context(variant.use(["dit", "adapter"], DEVICE, report=report, training=name == "savings"))
+        loaded = stack.enter_context(variant.use(["dit", "adapter"], DEVICE, report=report))
         denoiser = model.family.denoiser(loaded, report)
         steps[name], weights[name] = (
             partial(denoiser, latent, sigma, denoiser.prepare([prompt])),

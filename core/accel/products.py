@@ -23,31 +23,6 @@ def int8_product(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor | No
     return (torch._int_mm(values, weight.t()) * token_scale).mul_(scale.reshape(1, -1)).to(x.dtype)
 
 
-def int8_product_avx2(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor | None:
-    """Without VNNI `_int_mm` leaves oneDNN and is 25 times slower than fp32. Sums of two products must fit 16 bits
-    there, so activations get 7 bits."""
-    if not _suits(x, weight) or scale is None:
-        return None
-    values, token_scale = to_8_bits(x, torch.int8, limit=63)
-    assert token_scale is not None
-    return _onednn_int8(values.add_(64).view(torch.uint8), weight, scale).mul_(token_scale).to(x.dtype)
-
-
-@torch.library.custom_op("framekiln::onednn_int8", mutates_args=())
-def _onednn_int8(values: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    """`values` are offset by 64. It is an operator because torch.compile cannot trace a packed weight."""
-    packed = torch.ops.onednn.qlinear_prepack(weight, list(values.shape))
-    scales, zeros = scale.flatten().expand(len(weight)).contiguous(), torch.zeros(len(weight), dtype=torch.long)
-    return torch.ops.onednn.qlinear_pointwise(
-        values, 1.0, 64, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
-    )
-
-
-@_onednn_int8.register_fake
-def _onednn_int8_shape(values: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    return values.new_empty(values.shape[0], weight.shape[0], dtype=torch.float32)
-
-
 def fp8_product(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor | None:
     """The scales are applied afterwards: the kernels that take one per row are not on every card that has fp8."""
     if not _suits(x, weight):
@@ -60,10 +35,9 @@ def fp8_product(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor | Non
 
 
 def int8_route(hardware: Hardware) -> QuantizedMatmul | None:
-    """None where int8 can only save memory."""
+    """None where int8 can only save memory. Without VNNI a CPU's int8 product is many times slower than fp32."""
     if hardware.device.type == "cpu":
-        instructions = torch.backends.cpu.get_cpu_capability()
-        if instructions == "AVX512" and torch.cpu._is_vnni_supported():
-            return int8_product
-        return int8_product_avx2 if instructions.startswith("AVX") else None
-    return int8_product if hardware.capability >= (8, 0) else None
+        fast = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_vnni_supported()
+    else:
+        fast = hardware.capability >= (8, 0)
+    return int8_product if fast else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..accel import attention, cpu_products, quantize
+from ..accel import attention, quantize
 from ..accel.blocks import blocks_of
 from ..accel.compile import compiled, fused_projections
 from ..accel.hardware import Hardware
@@ -90,8 +90,6 @@ class DevicePlacement:
                 self.report.not_engaged[f"{backend} attention"] = f"{self.family.title} has attention of its own kind"
         elif kernel := attention.choose(backend, self.hardware, self.dtype, self.training, self.report):
             stack.enter_context(attention.installed(net, kernel))
-        if tier == "eager" and not self.training and (route := cpu_products.route(self.hardware.device, self.dtype)):
-            stack.enter_context(cpu_products.rerouted(net, route, self.report))
         if tier == "max" and plain:
             stack.enter_context(fused_projections(net, self.report))
         elif tier == "max":

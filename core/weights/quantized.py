@@ -39,8 +39,9 @@ class QuantizedWeight(NamedTuple):
         return values.to(dtype, copy=True).flatten(1).mul_(scale).view(shape)
 
 
-def to_8_bits(weight: Tensor, dtype: torch.dtype, *, per_row: bool = True, limit: int | None = None) -> QuantizedWeight:
-    rows, limit = weight.flatten(1), limit or _LIMITS[dtype]
+def to_8_bits(weight: Tensor, dtype: torch.dtype, *, per_row: bool = True) -> QuantizedWeight:
+    rows = weight.flatten(1)
+    limit = _LIMITS[dtype]
     low, high = rows.aminmax(dim=1, keepdim=True) if per_row else rows.aminmax()
     scale = (torch.maximum(-low, high).float() / limit).clamp_min(SCALE_FLOOR)
     scaled = rows.float() / scale

@@ -6,7 +6,7 @@ import torch
 from accelerated import accelerated, error, lora_gradients, sampled
 from kit import CPU, saved
 
-from framekiln.core.accel import attention, cpu_products, offload, parallel
+from framekiln.core.accel import attention, offload, parallel
 from framekiln.core.accel import compile as tiers
 from framekiln.core.accel.hardware import Hardware
 from framekiln.core.families.opening import open_model
@@ -46,7 +46,7 @@ def with_lora(model, tmp_path):
 @pytest.fixture
 def cuda_like(monkeypatch):
     """Lets a stand-in kernel through the gate on a CPU."""
-    monkeypatch.setattr(attention, "objection", lambda *args: None)
+    monkeypatch.setattr(attention, "unsupported_reason", lambda *args: None)
     return lambda kernel: monkeypatch.setitem(attention.KERNELS, "flash", kernel)
 
 
@@ -120,7 +120,7 @@ def test_offload_changes_neither_samples_nor_gradients(model, blocks, quantize):
 def test_offload_sends_each_block_once_ahead_of_its_turn(monkeypatch):
     model, sent, real = accelerated(open_model("tiny-anima"), offload_blocks=3), [], offload._BlockPrefetcher._send
     monkeypatch.setattr(
-        offload._BlockPrefetcher, "_send", lambda courier, place: sent.append(place) or real(courier, place)
+        offload._BlockPrefetcher, "_send", lambda prefetcher, place: sent.append(place) or real(prefetcher, place)
     )
     lora_gradients(model)
     assert sent == [0, 1, 2, 1, 0, 1]
@@ -293,38 +293,3 @@ def test_a_fault_on_the_second_device_surfaces_and_leaves_no_thread(model, two_d
     with hook, pytest.raises(RuntimeError, match="injected"):
         sampled(both)
     assert torch.equal(sampled(both).latent, sampled(model).latent)
-
-
-@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="oneDNN needs x86")
-@pytest.mark.parametrize("route", [cpu_products.OneDnn, cpu_products.WeightFirst])
-def test_cpu_products_run_are_exact_and_are_undone_even_after_a_fault(model, route, monkeypatch, tmp_path):
-    model, real, layers = with_lora(model, tmp_path), route.product, set()
-    before = sampled(model, batch=2).latent
-    with monkeypatch.context() as patch:
-        patch.setattr(cpu_products, "MIN_FEATURES", 1)
-        patch.setattr(cpu_products, "route", lambda device, dtype: route)
-        patch.setattr(route, "product", lambda layer, x: layers.add(layer) or real(layer, x))
-        result = sampled(model, batch=2)
-        assert {type(layer) for layer in layers} == {torch.nn.Linear}
-        patch.setattr(route, "product", fail)
-        with pytest.raises(RuntimeError, match="injected"):
-            sampled(model, batch=2)
-        assert {type(layer) for layer in layers} == {torch.nn.Linear}
-    assert route.description in result.report.engaged["CPU products"] and error(result.latent, before) < 1e-5
-    assert torch.equal(sampled(model, batch=2).latent, before)
-
-
-@pytest.mark.parametrize(
-    ("instructions", "device", "dtype", "route"),
-    [
-        ("AVX512", "cpu", torch.float32, cpu_products.OneDnn),
-        ("AVX2", "cpu", torch.float32, cpu_products.WeightFirst),
-        ("DEFAULT", "cpu", torch.float32, None),
-        ("AVX512", "cpu", torch.bfloat16, None),
-        ("AVX512", "cuda", torch.float32, None),
-    ],
-)
-def test_the_cpu_route_follows_the_instructions(instructions, device, dtype, route, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    assert cpu_products.route(torch.device(device), dtype) is route

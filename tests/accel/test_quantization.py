@@ -14,7 +14,7 @@ from framekiln.core.model.export import save_quantized
 from framekiln.core.sample.sampler import sample
 from framekiln.core.settings.accel import AccelSettings
 from framekiln.core.settings.request import Request
-from framekiln.core.weights import quantized as low_bit
+from framekiln.core.weights import quantized
 
 MODELS = ["tiny-anima", "tiny-hunyuan15"]
 ERRORS = {"int8": 0.02, "fp8_storage": 0.04, "fp8_compute": 0.06, "int4": 0.12}
@@ -29,6 +29,13 @@ def run(model, **settings):
     return sample(replace(model, accel=AccelSettings(**settings)), Request("a red circle", steps=2, batch=2), CPU)
 
 
+@pytest.fixture
+def int8_products(monkeypatch):
+    """On any CPU, however slowly."""
+    monkeypatch.setattr(products, "int8_route", lambda hardware: products.int8_product)
+
+
+@pytest.mark.usefixtures("int8_products")
 @pytest.mark.parametrize("rows", [0, 1, 7, 64, 4099])
 @pytest.mark.parametrize("scheme", ERRORS)
 @torch.no_grad()
@@ -36,7 +43,7 @@ def test_a_layer_is_close_for_any_number_of_rows_and_zero_rows_stay_zero(scheme,
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(80, 48, bias=False), torch.randn(1, rows, 80)
     layer.weight[3], x[:, :1] = 0, 0
-    expected, stored = layer(x), low_bit.QuantizedWeight(layer.weight.data, None)
+    expected, stored = layer(x), quantized.QuantizedWeight(layer.weight.data, None)
     assert quantize.Converter(scheme, quantize.Quantizable(""), Hardware(CPU), torch.float32)("", layer, stored)
     output = layer(x)
     assert (
@@ -46,13 +53,22 @@ def test_a_layer_is_close_for_any_number_of_rows_and_zero_rows_stay_zero(scheme,
     )
 
 
-@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="oneDNN's int8 needs x86")
 @pytest.mark.parametrize("per_row", [True, False])
-@pytest.mark.parametrize("route", [products.int8_product, products.int8_product_avx2])
-def test_both_cpu_routes_give_the_product(route, per_row):
-    torch.manual_seed(0)
+def test_the_int8_product(per_row):
     x, weight = torch.randn(40, 64), torch.randn(32, 64)
-    assert error(route(x, *low_bit.to_8_bits(weight, torch.int8, per_row=per_row)), x @ weight.T) < 0.03
+    assert (
+        error(products.int8_product(x, *quantized.to_8_bits(weight, torch.int8, per_row=per_row)), x @ weight.T) < 0.03
+    )
+
+
+@pytest.mark.parametrize(
+    ("instructions", "vnni", "route"),
+    [("AVX512", True, products.int8_product), ("AVX512", False, None), ("AVX2", False, None)],
+)
+def test_a_cpu_multiplies_in_int8_only_with_vnni(monkeypatch, instructions, vnni, route):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
+    assert products.int8_route(Hardware(CPU)) is route
 
 
 @pytest.mark.parametrize(
@@ -144,6 +160,7 @@ def test_a_kernel_that_fails_its_trial_leaves_auto_dense_and_stops_an_explicit_c
             run(model, quantize="int8")
 
 
+@pytest.mark.usefixtures("int8_products")
 @pytest.mark.parametrize("asked", ["auto", "int8"])
 @pytest.mark.parametrize("fault", ["injected", "left dense", "a hook was left", "product was wrong"])
 def test_a_fault_once_conversion_has_begun_fails_the_load(monkeypatch, asked, fault):
@@ -202,11 +219,10 @@ def test_a_cancelled_save_leaves_no_file(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="oneDNN needs x86")
-@pytest.mark.parametrize("name", ["int8_product", "int8_product_avx2", "fp8_product"])
+@pytest.mark.parametrize("name", ["int8_product", "fp8_product"])
 def test_each_product_compiles(name):
     product, dtype = getattr(products, name), torch.float8_e4m3fn if name == "fp8_product" else torch.int8
-    weight, scale = low_bit.to_8_bits(torch.randn(48, 64), dtype)
+    weight, scale = quantized.to_8_bits(torch.randn(48, 64), dtype)
     fast = torch.compile(product, dynamic=True, fullgraph=True, backend="aot_eager")
     for x in (torch.randn(40, 64), torch.randn(70, 64)):
         assert torch.equal(fast(x, weight, scale), product(x, weight, scale))
