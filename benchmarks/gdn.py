@@ -79,7 +79,7 @@ def scan_figures(rounds: int) -> dict[str, Any]:
     return {
         "speedup": result["theirs"] / result["ours"],
         "memory_ratio": ours / theirs,
-        "scan": scan.outcomes()[-1].name,
+        "scan": scan.statuses()[-1].name,
         "scan_error": result["error"],
         "scan_seconds": result["ours"],
         "diffusers_scan_seconds": result["theirs"],

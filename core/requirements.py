@@ -8,7 +8,7 @@ from .errors import KilnError
 
 REQUIREMENTS = Path(__file__).resolve().parents[1] / "requirements.txt"
 MEDIA = ("numpy", "pillow", "av")
-MODELS = ("safetensors", "transformers", "diffusers")
+MODELS = ("safetensors", "transformers", "diffusers", "einops")
 TRAINING = (*MEDIA, *MODELS, "accelerate", "peft", "filelock")
 
 _MODULES = {"pillow": "PIL"}

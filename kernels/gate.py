@@ -44,12 +44,12 @@ class Gate(Generic[Result]):
         self.start_run()
 
     def start_run(self) -> None:
-        """Begin a new outcome. What has been verified or has failed stays so."""
+        """Begin a new status. What has been verified or has failed stays so."""
         self._ran = False
         self._why_not: str | None = None
 
     @property
-    def outcome(self) -> GateStatus:
+    def status(self) -> GateStatus:
         check = "bit for bit" if self._tolerance is None else f"to {self._tolerance:g}"
         return GateStatus(self.name, f"checked against its reference {check}" if self._ran else None, self._why_not)
 

@@ -117,7 +117,7 @@ class WorldSampler(io.ComfyNode):
             from ..core.world.walk import walk
 
             plan = plan_walk(model, request, from_tensor(image), camera, device)
-            video, done = _empty_video(plan.job.frames, plan.job.settings), 0
+            video, done = _empty_video(plan.workload.frames, plan.workload.settings), 0
             if len(image) > 1:
                 plan.report.note(f"The walk starts from the first of the {len(image)} pictures.")
 

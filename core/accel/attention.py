@@ -58,18 +58,17 @@ def unsupported_reason(backend: str, hardware: Hardware, dtype: torch.dtype, tra
 
 def choose(asked: str, hardware: Hardware, dtype: torch.dtype, training: bool, report: Report) -> Kernel | None:
     """None is PyTorch's own choice. `auto` trains with that, as cuDNN plans anew for every shape."""
-    backend = (
-        ("sdpa" if training or unsupported_reason("cudnn", hardware, dtype, training) else "cudnn")
-        if asked == "auto"
-        else asked
-    )
+    backend = asked
+    if asked == "auto":
+        backend = "sdpa" if training or unsupported_reason("cudnn", hardware, dtype, training) else "cudnn"
     where = f"attention on {hardware.device}"
     if backend != "sdpa":
         why = unsupported_reason(backend, hardware, dtype, training) or _probe(
             KERNELS[backend], hardware.device, dtype, training
         )
         if why is None:
-            report.engaged[where] = f"{backend}{' (approximate)' * (backend == 'sage')}; sdpa where a mask is needed"
+            title = "sage (approximate)" if backend == "sage" else backend
+            report.engaged[where] = f"{title}; sdpa where a mask is needed"
             return KERNELS[backend]
         report.not_engaged[f"{backend} {where}"] = why
     report.engaged[where] = "sdpa"
@@ -114,7 +113,8 @@ def layers_of(net: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def installed(net: nn.Module, kernel: Kernel) -> Iterator[None]:
-    layers, attend = layers_of(net), partial(_attend, kernel)
+    layers = layers_of(net)
+    attend = partial(_attend, kernel)
     try:
         for layer in layers:
             vars(layer)["attend"] = attend

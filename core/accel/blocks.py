@@ -1,16 +1,10 @@
-"""Finding a network's repeated blocks, and standing in for their `forward` for a while."""
+"""Standing in for the `forward` of a network's blocks for a while."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-
-
-def blocks_of(net: nn.Module) -> list[nn.Module]:
-    """The list that holds the most layers."""
-    lists = [module for module in net.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda blocks: (len(list(blocks.modules())), len(blocks)), default=()))
 
 
 @contextmanager

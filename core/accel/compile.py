@@ -1,7 +1,7 @@
 """The upper speed tiers: compiling block by block, and fusing the query, key and value projections."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..errors import brief
 from ..report import Report
 from .attention import layers_of
-from .blocks import blocks_of, wrapped
+from .blocks import wrapped
 
 _GRAPHS = 64
 """A graph per kind of call: first or later step, masked or not, with a LoRA or not, training or not, per device."""
@@ -23,13 +23,13 @@ def _compile(function: Callable[..., Any], autotune: bool) -> Callable[..., Any]
 
 
 @contextmanager
-def compiled(net: nn.Module, autotune: bool, report: Report) -> Iterator[None]:
+def compiled(blocks: Sequence[nn.Module], autotune: bool, report: Report) -> Iterator[None]:
     """Blocks share their graphs, and shapes are dynamic, so a new prompt or size compiles nothing.
 
     If compiling fails, that call and all later ones run eagerly, and the report says so.
     """
     working = True
-    report.engaged["compile"] = f"per block, dynamic shapes{', autotuned' * autotune}"
+    report.engaged["compile"] = "per block, dynamic shapes" + (", autotuned" if autotune else "")
 
     def wrap(place: int, forward: Callable[..., Any]) -> Callable[..., Any]:
         fast = _compile(forward, autotune)
@@ -48,7 +48,7 @@ def compiled(net: nn.Module, autotune: bool, report: Report) -> Iterator[None]:
 
         return call
 
-    with wrapped(blocks_of(net), wrap):
+    with wrapped(blocks, wrap):
         yield
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..errors import brief
 from ..report import Report
-from .blocks import blocks_of, wrapped
+from .blocks import wrapped
 
 _Slot = tuple[dict[str, Any], str]
 """A layer's table of parameters or of buffers, and a name in it."""
@@ -36,28 +36,29 @@ def _like(original: Tensor, values: Tensor) -> Tensor:
 
 
 @contextmanager
-def offloaded(net: nn.Module, count: int, device: torch.device, report: Report, *, pin: bool = True) -> Iterator[int]:
-    """Moves all of `net`, which is on the CPU, to `device` but for `count` blocks. Yields how many those are."""
-    blocks = blocks_of(net)
-    chosen = [blocks[place] for place in spread(len(blocks), count)]
-    courier = _BlockPrefetcher([_slots(block) for block in chosen], device)
-    waiting = {id(table) for slots in courier.slots for table, _ in slots}
+def offloaded(
+    net: nn.Module, blocks: Sequence[nn.Module], device: torch.device, report: Report, *, pin: bool = True
+) -> Iterator[None]:
+    """Moves all of `net`, which is on the CPU, to `device` but for these blocks."""
+    prefetcher = _BlockPrefetcher([_slots(block) for block in blocks], device)
+    waiting = {id(table) for slots in prefetcher.slots for table, _ in slots}
     with torch.inference_mode(False):
         for table, name in _slots(net):
             if id(table) not in waiting:
                 table[name] = _like(table[name], table[name].to(device))
         if pin:
-            courier.pin(report)
+            prefetcher.pin(report)
     try:
-        with wrapped(chosen, lambda place, forward: partial(courier.call, place, forward)):
-            yield len(chosen)
+        with wrapped(blocks, lambda place, forward: partial(prefetcher.call, place, forward)):
+            yield
     finally:
-        courier.close()
+        prefetcher.close()
 
 
 class _BlockPrefetcher:
     def __init__(self, slots: Sequence[list[_Slot]], device: torch.device) -> None:
-        self.slots, self._device = slots, device
+        self.slots = slots
+        self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._ahead: tuple[int, list[Tensor]] | None = None
         self._last = -1
@@ -74,8 +75,14 @@ class _BlockPrefetcher:
         # A backward pass visits the blocks in reverse, starting with the last one again.
         backward = torch.is_grad_enabled() and 0 < place <= self._last
         turning = torch.is_grad_enabled() and place == len(self.slots) - 1 and not backward
-        following = place - 1 if backward else place if turning else (place + 1) % len(self.slots)
-        self._ahead, self._last = (following, copies if following == place else self._send(following)), place
+        if backward:
+            following = place - 1
+        elif turning:
+            following = place
+        else:
+            following = (place + 1) % len(self.slots)
+        self._ahead = following, copies if following == place else self._send(following)
+        self._last = place
         masters = [table[name] for table, name in self.slots[place]]
         try:
             # New tensors take the weights' places. Changing their data would also change what autograd has saved.

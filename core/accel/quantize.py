@@ -24,25 +24,25 @@ _LAYERS = (nn.Linear, nn.Conv2d, nn.Conv3d)
 
 @dataclass(frozen=True)
 class Quantizable:
-    """Regular expressions for a network's layers. All others are sensitive, and keep the file's precision."""
+    """Regular expressions for a network's layers. All others keep the file's precision."""
 
     main: str
     sensitive: str = "(?!)"
     """Large but delicate, such as modulation: never below 8 bits, and their inputs are never rounded."""
 
-    def is_gentle(self, path: str) -> bool:
+    def is_sensitive(self, path: str) -> bool:
         return re.fullmatch(self.sensitive, path) is not None
 
     def scheme_of(self, path: str, layer: nn.Module, scheme: str) -> str | None:
         if not isinstance(layer, _LAYERS):
             return None
-        if self.is_gentle(path):
+        if self.is_sensitive(path):
             return "int8" if scheme == "int4" else scheme
         return scheme if re.fullmatch(self.main, path) else None
 
 
 def candidates(kind: str, hardware: Hardware, values: int) -> list[str]:
-    """What `auto` tries, in order, for a "denoiser", a "text encoder" or a "VAE" of so many values."""
+    """What `auto` tries, in order, for a part of this kind with so many values."""
     storage = "int8" if hardware.device.type == "mps" else "fp8_storage"  # Apple's GPUs have no fp8 type.
     if kind == "text encoder":
         return []  # It runs once per prompt, and its error shows in every step.
@@ -58,7 +58,8 @@ def choose(asked: str, kind: str, spec: NetworkSpec, hardware: Hardware, dtype: 
     """The scheme, or None and why. Nothing is loaded yet, so `auto` may still settle for dense weights."""
     if asked == "off":
         return None, ""
-    values, reasons = sum(parameter.numel() for parameter in spec.skeleton.parameters()), []
+    values = sum(parameter.numel() for parameter in spec.skeleton.parameters())
+    reasons = []
     for scheme in candidates(kind, hardware, values) if asked == "auto" else [asked]:
         if (reason := _trial(scheme, hardware, dtype)) is None:
             return scheme, ""
@@ -96,7 +97,7 @@ class Converter:
             if keep:
                 quantized.set_quantized_weight(layer, stored, self.dtype)
             return keep
-        product = None if self.layers.is_gentle(path) else self.product()
+        product = None if self.layers.is_sensitive(path) else self.product()
         quantized.set_quantized_weight(layer, encoded(stored, scheme), self.dtype, product)
         return True
 

@@ -127,7 +127,7 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
                 raise
     fields = {"files": list(map(str, recording.files)), "frames": recording.frames} | plan.report.as_json()
     if result is None:
-        text = f"Cancelled after {recording.frames} of {plan.job.frames} frames, which are in {recording.path}"
+        text = f"Cancelled after {recording.frames} of {plan.workload.frames} frames, which are in {recording.path}"
         return CommandResult(text, fields | {"cancelled": True}, _CANCELLED)
     fields |= {"steps": result.steps, "computed_steps": result.computed_steps, "seconds": result.seconds}
     return CommandResult(f"{result.describe()}\n{recording.path}", fields)

@@ -45,7 +45,8 @@ def open_model(
             raise KilnError(
                 f"{family.title} has no {role.replace('_', ' ')}, but {file} was given as one: leave it out."
             )
-        checkpoint, part = Checkpoint.open(file), family.parts[role]
+        checkpoint = Checkpoint.open(file)
+        part = family.parts[role]
         spec = _read(part, checkpoint)
         if spec is None:
             raise KilnError(f"{file} holds {_describe(checkpoint)}, but {family.title} needs the {part.title} here.")
@@ -66,7 +67,7 @@ def _from_file(path: Path) -> tuple[Family, dict[str, NetworkSpec]]:
     checkpoint = Checkpoint.open(path)
     for family in FAMILIES:
         if _read(family.parts["dit"], checkpoint):
-            found = {role: plan for role, part in family.parts.items() if (plan := _read(part, checkpoint))}
+            found = {role: spec for role, part in family.parts.items() if (spec := _read(part, checkpoint))}
             for role in family.denoiser_roles:
                 if role not in found:
                     raise KilnError(

@@ -1,11 +1,11 @@
-"""The interface between a model family and everything else. The cache, trainer and sampler see nothing but this."""
+"""What a model family implements: its parts, its denoiser, and how it encodes text and pixels."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,8 @@ class Part:
     """One network of a family."""
 
     title: str
+    kind: Literal["denoiser", "refiner", "conditioner", "text encoder", "vision encoder", "VAE"]
+    """Which settings apply to it. A refiner is quantized and offloaded like a denoiser, but has no speed tier."""
     subfolder: str
     """In a diffusers folder."""
     from_file: Callable[[Checkpoint], NetworkSpec | None]
@@ -45,6 +47,11 @@ class Part:
     lora_namings: Sequence[Naming] = ()
     """The names that LoRA files use for its layers. The first is the host's, which we write."""
     quantizable: Quantizable | None = None
+    block_lists: Sequence[str] = ()
+    """Paths of its lists of repeated blocks, in the order in which they run. Blocks are offloaded and compiled."""
+
+    def blocks(self, net: nn.Module) -> list[nn.Module]:
+        return [block for path in self.block_lists for block in net.get_submodule(path).children()]
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ class _Weight:
 def save_quantized(model: Model, path: Path, format: str, progress: Progress = silent) -> int:
     """One tensor at a time, with the model's LoRAs merged in. Returns how many layers were quantized."""
     one_of("The format", format, SAVED_FORMATS)
-    family, (name, dtype) = model.family, _FORMATS[format]
+    family = model.family
+    name, dtype = _FORMATS[format]
     if not all(family.parts[role].lora_namings for role in family.denoiser_roles):
         raise KilnError(f"ComfyUI has no loader for {family.title}: quantize it with Accelerate as it loads instead.")
     if path.exists():
@@ -62,18 +63,19 @@ def _plan(model: Model, format: str) -> dict[str, _Weight]:
             members.setdefault((role, source.key), []).append((source, key))
     weights = {}
     for (role, name), parts in members.items():
-        spec, layers, key = model.spec(role), model.family.parts[role].quantizable, parts[0][1]
+        spec = model.spec(role)
+        layers = model.family.parts[role].quantizable
+        key = parts[0][1]
         rows, *rest = spec.skeleton.get_parameter(key).shape
-        path, stored = key.rpartition(".")[0], spec.checkpoint.dtype(spec.naming(key).key)
-        note = {}
+        path = key.rpartition(".")[0]
+        stored = spec.checkpoint.dtype(spec.naming(key).key)
+        note = b""
         if layers and len(rest) == 1 and layers.scheme_of(path, spec.skeleton.get_submodule(path), "int8"):
             # The host heeds the flag for fp8 only.
-            note = {"format": format, "full_precision_matrix_mult": layers.is_gentle(path)}
+            note = json.dumps({"format": format, "full_precision_matrix_mult": layers.is_sensitive(path)}).encode()
         dense = stored if stored.itemsize > 1 else torch.bfloat16
         ordered = sorted(parts, key=lambda part: part[0].part)
-        weights[name] = _Weight(
-            role, ordered, (rows * len(parts), *rest), dense, json.dumps(note).encode() * bool(note)
-        )
+        weights[name] = _Weight(role, ordered, (rows * len(parts), *rest), dense, note)
     # Wide types first, which keeps every tensor aligned to its own size for readers that map the file.
     return dict(sorted(weights.items(), key=lambda pair: (not pair[1].note, -pair[1].dense_dtype.itemsize)))
 

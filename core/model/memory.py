@@ -1,29 +1,31 @@
-"""Whether a job fits a device, from shapes alone, and what to change if it doesn't.
+"""Whether a workload fits a device, from shapes alone, and what to change if it doesn't.
 
 One part of a model is on the device at a time, so the peak is the largest of three: the text encoder, the diffusion
 model at work, and the VAE at work. The factors below were counted with PyTorch's allocator on a CPU.
 """
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
-from ..accel.blocks import blocks_of
-from ..accel.offload import spread
 from ..accel.quantize import BYTES_PER_VALUE
 from ..errors import KilnError
 from ..report import Report
 from .model import Model
-from .staging import DevicePlacement
+from .placement import DevicePlacement
 
 GB = 2**30
 RESERVE = GB
 """For the driver, the desktop, library workspaces and fragmentation."""
 
 # In multiples of the residual stream. Some intermediate values are fp32 in any case, hence the second number: bytes.
-_FORWARD, _SAVED_PER_BLOCK, _BACKWARD = (13, 1), (22, 10), (26, 19)
+_FORWARD = (13, 1)
+_SAVED_PER_BLOCK = (22, 10)
+_BACKWARD = (26, 19)
 _VAE_AT_WORK = 6
 """Tensors of the decoder's last and largest shape that are alive at once."""
 _TRAINED_BYTES = 16
@@ -43,7 +45,7 @@ class Workload:
     """Of the adapter. 0 means sampling."""
     checkpointing: bool = True
     vae_tile: int | None = None
-    """None if the job decodes nothing, 0 if it does so in one piece."""
+    """None if nothing is decoded, 0 for one piece."""
 
 
 @dataclass(frozen=True)
@@ -70,121 +72,150 @@ class Estimate:
         return f"{self.peak / unit:.1f} {name} at its peak ({parts})"
 
 
-def estimate(model: Model, job: Workload, device: torch.device) -> Estimate:
-    stage, family = model.stage(device), model.family
-    size = stage.dtype.itemsize
-    latent = family.latent_shape(model.spec("vae"), job.frames, job.height, job.width)
-    footprint = family.footprint(model.spec("dit"), latent, job.start_image, device, stage.dtype)
-    depth = len(blocks_of(model.spec("dit").skeleton))
-
-    def streams(factor: tuple[int, int]) -> int:
-        return job.batch * footprint.stream * (factor[0] * size + factor[1])
-
-    if not job.trained_values:
-        activations = streams(_FORWARD) + depth * job.branches * footprint.kept_per_block * size
-    elif job.checkpointing:
-        activations = depth * streams((1, 0)) + streams(_BACKWARD)
-    else:
-        activations = depth * streams(_SAVED_PER_BLOCK) + streams(_BACKWARD) - streams(_SAVED_PER_BLOCK)
-    decoding = 0 if job.vae_tile is None else weight_bytes(model, "vae", stage) + _decoding_values(model, job) * size
-    if job.trained_values:  # A preview is decoded between two steps, with the diffusion model still in place.
-        activations, decoding = max(activations, decoding), 0
-    return Estimate(
-        sum(weight_bytes(model, role, stage) for role in family.denoiser_roles),
-        activations,
-        job.trained_values * _TRAINED_BYTES,
-        0 if job.trained_values else _text_bytes(model, stage),
-        decoding,
-    )
+def estimate(model: Model, workload: Workload, device: torch.device) -> Estimate:
+    placement = model.placement(device)
+    weights = sum(weight_bytes(model, role, placement) for role in model.family.denoiser_roles)
+    activations = _activation_bytes(model, workload, placement)
+    decoding = _decoding_bytes(model, workload, placement)
+    if not workload.trained_values:
+        return Estimate(weights, activations, optimizer=0, text_encoder=_text_bytes(model, placement), vae=decoding)
+    # A preview is decoded between two steps, with the diffusion model still in place.
+    activations = max(activations, decoding)
+    return Estimate(weights, activations, optimizer=workload.trained_values * _TRAINED_BYTES, text_encoder=0, vae=0)
 
 
-def weight_bytes(model: Model, role: str, stage: DevicePlacement) -> int:
+def weight_bytes(model: Model, role: str, placement: DevicePlacement) -> int:
     """What is on the device at once, with quantization, offload and LoRAs."""
-    spec, converter = model.spec(role), stage.quantization(role, model.components[role])
-    net, size, widest = spec.skeleton, stage.dtype.itemsize, 0
+    spec = model.spec(role)
+    converter = placement.quantization(role, model.components[role])
+    size = placement.dtype.itemsize
     sizes: dict[nn.Parameter, float] = {}
-    for path, layer in net.named_modules():
+    dequantized = 0  # One layer at a time has a dense copy.
+    for path, layer in spec.skeleton.named_modules():
+        scheme = converter and converter.layers.scheme_of(path, layer, converter.scheme)
         for name, parameter in layer.named_parameters(path, recurse=False):
             stored = spec.checkpoint.dtype(spec.naming(name).key).itemsize
-            scheme = converter and converter.layers.scheme_of(path, layer, converter.scheme)
             each: float = size
             if parameter.ndim > 1 and scheme:
                 each = BYTES_PER_VALUE[scheme]
             elif parameter.ndim > 1 and type(layer) is nn.Linear and (converter or stored == 1):
                 each = min(stored, size)
             sizes[parameter] = each * parameter.numel()
-            widest = max(widest, parameter.numel() * size * (each < size))
-    blocks = [sum(sizes[parameter] for parameter in block.parameters()) for block in blocks_of(net)]
-    waiting = [blocks[place] for place in spread(len(blocks), stage.offloaded_blocks(role, net))]
+            if each < size:
+                dequantized = max(dequantized, size * parameter.numel())
+    offloaded = placement.offloaded_blocks(role, spec.skeleton)
+    waiting = [sum(sizes[parameter] for parameter in block.parameters()) for block in offloaded]
     visiting = sum(sorted(waiting)[-2:])  # The running block, and the next on its way.
     updates = (update for lora in model.loras for update in lora.updates if update.role == role)
     loras = sum(factor.numel() * size for update in updates for factor in update.factors.values())
-    return round(sum(sizes.values()) - sum(waiting) + visiting + widest + loras)
+    return round(sum(sizes.values()) - sum(waiting) + visiting + dequantized + loras)
 
 
-def _text_bytes(model: Model, stage: DevicePlacement) -> int:
-    return sum(weight_bytes(model, role, stage) for role in model.family.text_roles if role in model.components)
+def _activation_bytes(model: Model, workload: Workload, placement: DevicePlacement) -> int:
+    size = placement.dtype.itemsize
+    depth = len(model.blocks("dit"))
+    latent = model.family.latent_shape(model.spec("vae"), workload.frames, workload.height, workload.width)
+    footprint = model.family.footprint(
+        model.spec("dit"), latent, workload.start_image, placement.hardware.device, placement.dtype
+    )
+
+    def streams(multiple: int, fixed: int = 0) -> int:
+        return workload.batch * footprint.stream * (multiple * size + fixed)
+
+    if not workload.trained_values:
+        return streams(*_FORWARD) + depth * workload.branches * footprint.kept_per_block * size
+    if workload.checkpointing:
+        return depth * streams(1) + streams(*_BACKWARD)
+    return (depth - 1) * streams(*_SAVED_PER_BLOCK) + streams(*_BACKWARD)
 
 
-def _decoding_values(model: Model, job: Workload) -> int:
+def _text_bytes(model: Model, placement: DevicePlacement) -> int:
+    return sum(weight_bytes(model, role, placement) for role in model.family.text_roles if role in model.components)
+
+
+def _decoding_bytes(model: Model, workload: Workload, placement: DevicePlacement) -> int:
+    if workload.vae_tile is None:
+        return 0
     convolutions = [m for m in model.spec("vae").skeleton.modules() if isinstance(m, nn.Conv2d | nn.Conv3d)]
-    area = math.prod(min(side, job.vae_tile or side) for side in (job.height, job.width))
-    return _VAE_AT_WORK * job.frames * area * convolutions[-1].in_channels
+    area = math.prod(min(side, workload.vae_tile or side) for side in (workload.height, workload.width))
+    values = _VAE_AT_WORK * workload.frames * area * convolutions[-1].in_channels
+    return weight_bytes(model, "vae", placement) + values * placement.dtype.itemsize
 
 
 def budget(model: Model, device: torch.device) -> int | None:
-    """The bytes that a job may take, or None if there is no known limit."""
+    """The bytes that a workload may take, or None if there is no known limit."""
     preset = model.accel.memory
-    total = (
-        model.stage(device).hardware.free_bytes if preset == "auto" else 0 if preset == "off" else int(preset[:-2]) * GB
-    )
+    if preset == "off":
+        return None
+    total = model.placement(device).hardware.free_bytes if preset == "auto" else int(preset.removesuffix("GB")) * GB
     return total - RESERVE if total else None
 
 
 def with_room_for_text(model: Model, device: torch.device) -> Model:
     limit = budget(model, device)
-    if limit is None or _text_bytes(model, model.stage(device)) <= limit:
+    if limit is None or _text_bytes(model, model.placement(device)) <= limit:
         return model
     return replace(model, accel=replace(model.accel, offload_text_encoder=True))
 
 
-def fitted(model: Model, job: Workload, device: torch.device, report: Report) -> tuple[Model, Workload]:
-    """The least offload, and the largest VAE tile, that fit the memory preset. It never quantizes unasked.
+def with_least_offload(model: Model, depth: int, fits: Callable[[Model], bool]) -> Model:
+    """With the fewest offloaded blocks that fit, and no fewer than were asked for. All `depth` if none do."""
+    if fits(model):
+        return model
 
-    A named preset that cannot be met is an error. `auto` warns and tries, as the estimate may be wrong.
-    """
-    if job.trained_values and model.accel.offload_blocks and not job.checkpointing:
-        job = replace(job, checkpointing=True)
-        report.note("Gradient checkpointing was turned on, as offloaded blocks need it.")
-    if (limit := budget(model, device)) is None:
-        return model, job
-    model = with_room_for_text(model, device)
-    needs = estimate(model, job, device)
-    if needs.denoiser > limit and not job.checkpointing:
-        needs = estimate(model, job := replace(job, checkpointing=True), device)
-        report.note("Gradient checkpointing was turned on to fit the memory.")
-    depth = len(blocks_of(model.spec("dit").skeleton))
-    while needs.denoiser > limit and (count := model.accel.offload_blocks) < depth:
-        step = max(1, (needs.denoiser - limit) * (depth - count) // needs.weights)
-        model = replace(model, accel=replace(model.accel, offload_blocks=min(depth, count + step)))
-        needs = estimate(model, job, device)
-    for tile in _SMALLER_TILES:
-        if needs.vae > limit and tile < (job.vae_tile or math.inf):
-            needs = estimate(model, job := replace(job, vae_tile=tile), device)
-            report.engaged["VAE tiles"] = f"{tile} px, to fit the memory (changes values slightly)"
-    room = f"{limit / GB:.1f} GB that {model.accel.memory if model.accel.memory != 'auto' else 'the GPU'} leaves"
-    if needs.peak <= limit:
+    def with_count(count: int) -> Model:
+        return replace(model, accel=replace(model.accel, offload_blocks=count))
+
+    asked = model.accel.offload_blocks
+    more = bisect_left(range(asked, depth), True, key=lambda count: fits(with_count(count)))
+    return with_count(asked + more)
+
+
+def report_fit(model: Model, peak: int, limit: int, needs: str, remedy: str, report: Report) -> None:
+    """A named preset that cannot be met is an error. `auto` warns and tries, as the estimate may be wrong."""
+    preset = model.accel.memory
+    room = f"{limit / GB:.1f} GB that {'the GPU' if preset == 'auto' else preset} leaves"
+    if peak <= limit:
         report.engaged["memory"] = f"estimated {needs}, within the {room}"
-        return model, job
-    problem = f"This job needs an estimated {needs}, more than the {room}: {_remedy(needs, job)}."
-    if model.accel.memory != "auto":
+        return
+    problem = f"This job needs an estimated {needs}, more than the {room}: {remedy}."
+    if preset != "auto":
         raise KilnError(problem)
     report.note(problem)
-    return model, job
 
 
-def _remedy(needs: Estimate, job: Workload) -> str:
-    size = " or ".join(["resolution", *["frames"] * (job.frames > 1), *["batch size"] * (job.batch > 1)])
+def fitted(model: Model, workload: Workload, device: torch.device, report: Report) -> tuple[Model, Workload]:
+    """The least offload, and the largest VAE tile, that fit the memory preset. It never quantizes unasked."""
+    if workload.trained_values and model.accel.offload_blocks and not workload.checkpointing:
+        workload = replace(workload, checkpointing=True)
+        report.note("Gradient checkpointing was turned on, as offloaded blocks need it.")
+    if (limit := budget(model, device)) is None:
+        return model, workload
+
+    def fits(candidate: Model) -> bool:
+        return estimate(candidate, workload, device).denoiser <= limit
+
+    model = with_room_for_text(model, device)
+    if not workload.checkpointing and not fits(model):
+        workload = replace(workload, checkpointing=True)
+        report.note("Gradient checkpointing was turned on to fit the memory.")
+    model = with_least_offload(model, len(model.blocks("dit")), fits)
+    needs = estimate(model, workload, device)
+    for tile in _SMALLER_TILES:
+        if needs.vae > limit and tile < (workload.vae_tile or math.inf):
+            workload = replace(workload, vae_tile=tile)
+            needs = estimate(model, workload, device)
+            report.engaged["VAE tiles"] = f"{tile} px, to fit the memory (changes values slightly)"
+    report_fit(model, needs.peak, limit, str(needs), _remedy(needs, workload), report)
+    return model, workload
+
+
+def _remedy(needs: Estimate, workload: Workload) -> str:
+    size = "resolution"
+    if workload.frames > 1:
+        size += " or frames"
+    if workload.batch > 1:
+        size += " or batch size"
     if needs.peak == needs.text_encoder:
         return "quantize the text encoder"
     if needs.peak == needs.vae:

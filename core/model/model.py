@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..accel.hardware import describe
 from ..devices import pick_dtype
@@ -20,9 +21,9 @@ from ..settings.dataset import MediaSpec
 from ..settings.model import Defaults
 from ..weights.lora import Lora, Site, index_sites, read_lora
 from ..weights.spec import NetworkSpec
-from .base import Family, Loaded, Tensors
+from .base import Family, Loaded
 from .component import Component
-from .staging import DevicePlacement
+from .placement import DevicePlacement
 from .tokenizers import TokenizerFolder
 
 
@@ -37,8 +38,8 @@ class Model:
     loras: tuple[Lora, ...] = ()
     step_cache: StepCacheSettings | None = None
     accel: AccelSettings = field(default_factory=AccelSettings)
-    prompts: dict[object, Tensors] = field(default_factory=dict, repr=False)
-    """Recently encoded prompts, by encoder and text. Shared by all copies, like the components."""
+    prompts: dict[object, Any] = field(default_factory=dict, repr=False)
+    """What `prompts.encode_texts` remembers. Shared by all copies, like the components."""
 
     @property
     def media(self) -> MediaSpec:
@@ -66,6 +67,10 @@ class Model:
             for tokenizer in self.tokenizers.values():
                 _ = tokenizer.digest
         self.family.check_fit(self.specs)
+
+    def blocks(self, role: str) -> list[nn.Module]:
+        """Without weights."""
+        return self.family.parts[role].blocks(self.spec(role).skeleton)
 
     def with_lora(self, path: Path, strength: float = 1.0) -> "Model":
         self.family.require_loras()
@@ -98,19 +103,19 @@ class Model:
         report: Report | None = None,
         training: bool = False,
     ) -> Iterator[Loaded]:
-        """These parts on `device` with their LoRAs and accelerators. Afterwards they are off it, and as they were."""
+        """These parts on `device` with their LoRAs and accelerators. Afterwards they are off it and without them."""
         self.check(roles)
-        stage = self.stage(device, precision, report, training)
+        placement = self.placement(device, precision, report, training)
         with ExitStack() as stack:
             nets = {}
             for role in roles:
                 updates = [update for lora in self.loras for update in lora.updates if update.role == role]
-                nets[role] = stage.enter(stack, role, self.components[role], updates, progress, keep)
+                nets[role] = placement.enter(stack, role, self.components[role], updates, progress, keep)
             needed = self.tokenizers if set(roles) & set(self.family.text_roles) else {}
             tokenizers = {name: folder.tokenizer for name, folder in needed.items()}
-            yield Loaded(nets, device, stage.dtype, tokenizers, reference=self.accel.tier == "off")
+            yield Loaded(nets, device, placement.dtype, tokenizers, reference=self.accel.tier == "off")
 
-    def stage(
+    def placement(
         self, device: torch.device, precision: str = "auto", report: Report | None = None, training: bool = False
     ) -> DevicePlacement:
         return DevicePlacement(
@@ -119,9 +124,9 @@ class Model:
 
     def arithmetic(self, roles: Sequence[str], device: torch.device, precision: str = "auto") -> str:
         """The number formats that these parts compute in, for cache keys."""
-        stage = self.stage(device, precision)
-        converters = [stage.quantization(role, self.components[role]) for role in roles]
-        return " ".join([str(stage.dtype), *(converter.scheme for converter in converters if converter)])
+        placement = self.placement(device, precision)
+        converters = [placement.quantization(role, self.components[role]) for role in roles]
+        return " ".join([str(placement.dtype), *(converter.scheme for converter in converters if converter)])
 
     def replica(self) -> "Model":
         """The same recipe with networks of its own, for a second device."""

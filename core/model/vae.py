@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from ..settings.model import VaeOptions
@@ -18,13 +19,14 @@ def resolved(model: Model, options: VaeOptions) -> VaeOptions:
 
 def to_signed(frames: Tensor) -> Tensor:
     """uint8 [frames, height, width, 3] to [1, 3, frames, height, width] in -1..1."""
-    return frames.permute(3, 0, 1, 2)[None].float().div_(127.5).sub_(1)
+    return rearrange(frames, "f h w c -> 1 c f h w").float().div_(127.5).sub_(1)
 
 
 @torch.no_grad()
 def encode(model: Model, loaded: Loaded, pixels: Tensor, options: VaeOptions) -> Tensor:
     """[1, 3, frames, height, width] in -1..1 to a model-space latent on the CPU."""
-    options, scale = resolved(model, options), _scale(model)
+    options = resolved(model, options)
+    scale = _scale(model)
 
     def run(tile: Tensor) -> Tensor:
         return model.family.encode_pixels(loaded, tile.to(loaded.device, loaded.dtype), options).float().cpu()
@@ -41,7 +43,8 @@ def decode(
 
     `tick` is called before each tile, and may raise to cancel.
     """
-    options, scale = resolved(model, options), _scale(model)
+    options = resolved(model, options)
+    scale = _scale(model)
 
     def run(tile: Tensor) -> Tensor:
         tick()
@@ -49,8 +52,9 @@ def decode(
 
     with _cudnn(options.cudnn):
         pixels = _tiled(run, model.to_raw(latent), (options.tile or 0) // scale, 1, scale)
+    frames = rearrange(pixels, "1 c f h w -> f h w c")
     # Clamping would hide an overflow, which the caller should see.
-    return pixels[0].permute(1, 2, 3, 0).nan_to_num_(torch.nan, torch.nan, torch.nan).add_(1).div_(2).clamp_(0, 1)
+    return frames.nan_to_num_(torch.nan, torch.nan, torch.nan).add_(1).div_(2).clamp_(0, 1)
 
 
 def encode_start(model: Model, loaded: Loaded, frame: Tensor, options: VaeOptions) -> Tensors:
@@ -72,7 +76,8 @@ def _tiled(run: Callable[[Tensor], Tensor], x: Tensor, tile: int, cell_in: int, 
     def window(top: int, left: int, cell: int) -> tuple:
         return (..., slice(top * cell, (top + tile) * cell), slice(left * cell, (left + tile) * cell))
 
-    total, weights = torch.zeros(0), torch.zeros(height * cell_out, width * cell_out)
+    total = torch.zeros(0)
+    weights = torch.zeros(height * cell_out, width * cell_out)
     for top in _starts(height, tile):
         for left in _starts(width, tile):
             piece = run(x[window(top, left, cell_in)])

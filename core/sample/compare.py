@@ -48,7 +48,8 @@ class Comparison:
 
 def calibrate(model: Model, request: Request, device: torch.device, profiles: Path, progress: Progress) -> Result:
     """One full run, which saves a profile for both methods."""
-    request, settings = request.filled(model.defaults), StepCacheSettings(recalibrate=True)
+    request = request.filled(model.defaults)
+    settings = StepCacheSettings(recalibrate=True)
     assert request.steps and request.shift
     if why := unsupported_reason(settings, schedule.sigmas(request.steps, request.shift)):
         raise KilnError(f"There is nothing to calibrate on {model.name}, as {why}.")
@@ -64,7 +65,8 @@ def compare(model: Model, request: Request, device: torch.device, profiles: Path
 
     full = run(None)
     fewer: dict[int, Result] = {full.steps: full}
-    trials, rows = [], [(f"All {full.steps} steps", [_thumbnail(full.pixels)])]
+    trials = []
+    rows = [(f"All {full.steps} steps", [_thumbnail(full.pixels)])]
     for method in METHODS:
         for preset in PRESETS:
             result = run(StepCacheSettings(method, preset))

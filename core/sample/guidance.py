@@ -17,22 +17,23 @@ from ..model.model import Model
 from ..progress import Progress
 from ..report import Report
 
-FEATURE = "CFG parallel"
+CFG_PARALLEL = "CFG parallel"
 
 
 @contextmanager
 def second_denoiser(
-    model: Model, job: memory.Workload, device: torch.device, report: Report, progress: Progress
+    model: Model, workload: memory.Workload, device: torch.device, report: Report, progress: Progress
 ) -> Iterator[Denoiser | None]:
     """A replica of the same recipe on another GPU, if one is asked for and suits. It chooses its own kernels."""
     second = None
     if model.accel.cfg_parallel != "off":
-        first, needed = describe(device), memory.estimate(model, job, device).denoiser + memory.RESERVE
-        second, why = choose_second(model.accel, first, other_gpus(first), needed, job.branches > 1)
+        first = describe(device)
+        needed = memory.estimate(model, workload, device).denoiser + memory.RESERVE
+        second, why = choose_second(model.accel, first, other_gpus(first), needed, workload.branches > 1)
         if second is None:
-            report.not_engaged[FEATURE] = why
+            report.not_engaged[CFG_PARALLEL] = why
         else:
-            report.engaged[FEATURE] = f"the negative prompt runs on {second} ({why})"
+            report.engaged[CFG_PARALLEL] = f"the negative prompt runs on {second} ({why})"
     if second is None:
         yield None
         return

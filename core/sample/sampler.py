@@ -47,26 +47,33 @@ def sample(
     model: Model, request: Request, device: torch.device, *, profiles: Path | None = None, progress: Progress = silent
 ) -> Result:
     """`profiles` is the folder of step-cache profiles. Without one, nothing is looked up or saved."""
-    request, family, report = request.filled(model.defaults), model.family, Report()
+    request = request.filled(model.defaults)
+    family = model.family
+    report = Report()
     assert request.frames and request.height and request.width and request.steps and request.shift
     _check(model, request)
     shape = family.latent_shape(model.spec("vae"), request.frames, request.height, request.width)
     sigmas = schedule.sigmas(request.steps, request.shift)
     file = profile_file(model, profiles) if profiles and model.step_cache else None
     cache = StepCacheRun(model.step_cache, sigmas, file, report)
-    tile, started = vae.resolved(model, request.vae).tile, request.start_image is not None
-    job = memory.Workload(
-        request.frames, request.height, request.width, request.batch, started, 1 + (request.cfg != 1), vae_tile=tile
+    workload = memory.Workload(
+        request.frames,
+        request.height,
+        request.width,
+        request.batch,
+        start_image=request.start_image is not None,
+        branches=1 if request.cfg == 1 else 2,
+        vae_tile=vae.resolved(model, request.vae).tile,
     )
-    model, job = memory.fitted(model, job, device, report)
-    request = replace(request, vae=replace(request.vae, tile=job.vae_tile))
+    model, workload = memory.fitted(model, workload, device, report)
+    request = replace(request, vae=replace(request.vae, tile=workload.vae_tile))
     conditions = encode_conditions(model, request, device, progress, report)
 
     # Drawn as the host draws it, so that a seed means the same here and in KSampler.
     noise = torch.randn(request.batch, *shape, generator=torch.Generator().manual_seed(request.seed))
     with (
         model.use(family.denoiser_roles, device, progress, report=report) as loaded,
-        second_denoiser(model, job, device, report, progress) as second,
+        second_denoiser(model, workload, device, report, progress) as second,
     ):
         report.engaged["precision"] = f"{dtype_name(loaded.dtype)} on {device}"
         for lora in model.loras:

@@ -1,6 +1,6 @@
 """Weights in fewer bits, and layers that keep them so.
 
-They are plain tensors with a scale, not a tensor subclass: offload, PEFT and safetensors take them as they are, and
+They are plain tensors with a scale, not a tensor subclass: offload and safetensors take them as they are, and
 nothing depends on a library that has to match the user's PyTorch.
 """
 
@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 2048
 _LIMITS = {torch.int8: 127, torch.float8_e4m3fn: 448}
 
 QuantizedMatmul = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
-"""Rows [n, in] times a narrow weight and its scale, in narrow arithmetic. None if that is no gain for these sizes."""
+"""Rows [n, in] times a quantized weight and its scale, in 8-bit arithmetic. None where that is no gain."""
 
 
 class QuantizedWeight(NamedTuple):
@@ -60,12 +60,14 @@ def to_4_bits(weight: Tensor) -> QuantizedWeight:
 
 
 def set_quantized_weight(
-    layer: Any, narrow: QuantizedWeight, compute_dtype: torch.dtype, product: QuantizedMatmul | None = None
+    layer: Any, weight: QuantizedWeight, compute_dtype: torch.dtype, product: QuantizedMatmul | None = None
 ) -> None:
-    """Make a Linear or a convolution keep its weight narrow."""
-    layer.dense_shape, layer.compute_dtype, layer.product = tuple(layer.weight.shape), compute_dtype, product
-    layer.weight = nn.Parameter(narrow.values, requires_grad=False)
-    layer.register_buffer("weight_scale", narrow.scale, persistent=False)
+    """Make a Linear or a convolution keep its weight quantized."""
+    layer.dense_shape = tuple(layer.weight.shape)
+    layer.compute_dtype = compute_dtype
+    layer.product = product
+    layer.weight = nn.Parameter(weight.values, requires_grad=False)
+    layer.register_buffer("weight_scale", weight.scale, persistent=False)
     if isinstance(layer, nn.Linear):
         layer.__class__ = QuantizedLinear
     else:
@@ -93,7 +95,7 @@ class QuantizedLinear(nn.Linear):
     product: QuantizedMatmul | None
 
     def forward(self, x: Tensor) -> Tensor:
-        """Training always widens the weight: rounding the activations too would put noise into the gradients."""
+        """An 8-bit product has no backward pass, so with gradients the weight is always dequantized."""
         x = x.to(self.compute_dtype)
         if torch.is_grad_enabled():
             return _DequantizedMatmul.apply(x, self.weight, self.weight_scale, self.bias, self.dense_shape)
@@ -106,7 +108,8 @@ class QuantizedLinear(nn.Linear):
         """Eagerly a product has several 32-bit temporaries, so a long input goes in pieces. Scales are per row."""
         if torch.compiler.is_compiling() or len(x) <= _ROWS_AT_ONCE:
             return product(x, self.weight, self.weight_scale)
-        pieces, output = -(-len(x) // _ROWS_AT_ONCE), x.new_empty(len(x), self.out_features)
+        pieces = math.ceil(len(x) / _ROWS_AT_ONCE)
+        output = x.new_empty(len(x), self.out_features)
         for piece, target in zip(x.tensor_split(pieces), output.tensor_split(pieces), strict=True):
             if (rows := product(piece, self.weight, self.weight_scale)) is None:
                 return None
@@ -115,7 +118,7 @@ class QuantizedLinear(nn.Linear):
 
 
 class _DequantizedMatmul(torch.autograd.Function):
-    """Widens again going backward. Plain autograd would keep every widened weight until then."""
+    """Dequantizes again going backward. Plain autograd would keep every dense weight until then."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, values: Tensor, scale: Tensor | None, bias: Tensor | None, shape: tuple) -> Tensor:

@@ -1,4 +1,4 @@
-"""Turning a checkpoint into a network: every parameter comes from the file, one at a time, or nothing loads."""
+"""Turning a checkpoint into a network: every stored tensor comes from the file, one at a time, or nothing loads."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import KilnError
@@ -32,6 +32,12 @@ class _Weightless(TorchFunctionMode):
         return function(*args, **{**(kwargs or {}), **({"device": "meta"} if function is torch.empty else {})})
 
 
+def _stored_tensors(net: nn.Module) -> dict[str, Tensor]:
+    """Parameters and persistent buffers, with tied ones once."""
+    persistent = net.state_dict().keys()
+    return {key: tensor for key, tensor in (*net.named_parameters(), *net.named_buffers()) if key in persistent}
+
+
 @dataclass(frozen=True, eq=False)
 class NetworkSpec:
     title: str
@@ -51,16 +57,17 @@ class NetworkSpec:
         """The network without weights, checked against the file key by key and shape by shape."""
         net = self._empty()
         stored_formats.check_formats(self.checkpoint)
-        sources = {key: self.naming(key) for key, _ in net.named_parameters()}
+        tensors = _stored_tensors(net)
+        sources = {key: self.naming(key) for key in tensors}
         wanted = dict.fromkeys(source.key for source in sources.values())
         if missing := [key for key in wanted if key not in self.checkpoint]:
             raise self._misfit(f"it lacks {len(missing)} of {len(wanted)} tensors, such as {missing[0]}")
         for key, source in sources.items():
-            rows, *rest = net.get_parameter(key).shape
-            needed, found = (rows * source.parts, *rest), self.checkpoint.shape(source.key)
+            needed = tuple(size * source.parts if axis == 0 else size for axis, size in enumerate(tensors[key].shape))
+            found = self.checkpoint.shape(source.key)
             if found != needed:
                 raise self._misfit(f"{source.key} has shape {list(found)} where {list(needed)} is needed")
-            if not stored_formats.is_usable(self.checkpoint, source.key):
+            if tensors[key].is_floating_point() and not stored_formats.is_usable(self.checkpoint, source.key):
                 dtype = self.checkpoint.dtype(source.key)
                 raise self._misfit(f"{source.key} holds {dtype} values where bf16, fp16, fp32 or fp8 are needed")
         if extra := [key for key in self.checkpoint.without(stored_formats.BOOKKEEPING).tensors if key not in wanted]:
@@ -76,15 +83,17 @@ class NetworkSpec:
         self, dtype: torch.dtype, device: torch.device, progress: Progress = silent, convert: Convert | None = None
     ) -> nn.Module:
         """With `convert`, layers are quantized as they arrive, and the dense network never exists."""
-        keys = [key for key, _ in self.skeleton.named_parameters()]
+        tensors = _stored_tensors(self.skeleton)
         net = self._empty()
-        for done, key in enumerate(keys):
-            progress(f"Loading {self.title}", done, len(keys))
+        for done, (key, empty) in enumerate(tensors.items()):
+            progress(f"Loading {self.title}", done, len(tensors))
             path, _, name = key.rpartition(".")
-            layer, stored = net.get_submodule(path), self.read(key)
-            stored = QuantizedWeight(
-                stored.values.to(device), None if stored.scale is None else stored.scale.to(device)
-            )
+            layer = net.get_submodule(path)
+            values, scale = self.read(key)
+            stored = QuantizedWeight(values.to(device), None if scale is None else scale.to(device))
+            if not isinstance(empty, nn.Parameter):  # A buffer keeps the type that its network gave it.
+                setattr(layer, name, stored.dequantize(values.shape, empty.dtype))
+                continue
             if name == "weight" and convert and convert(path, layer, stored):
                 continue
             if stored.values.itemsize == 1 and stored.values.ndim == 2 and type(layer) is nn.Linear:
@@ -94,7 +103,7 @@ class NetworkSpec:
         return net.to(device).eval()
 
     def read(self, key: str) -> QuantizedWeight:
-        """One parameter of the network, as the file holds it."""
+        """One tensor of the network, as the file holds it."""
         source = self.naming(key)
         scale = stored_formats.read_scale(self.checkpoint, source.key)
         return QuantizedWeight(

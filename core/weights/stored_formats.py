@@ -27,9 +27,9 @@ def check_formats(checkpoint: Checkpoint) -> None:
         raise KilnError(f"{checkpoint.path} has a damaged note of its quantization: download it again.") from error
     if unknown := sorted(formats.difference(_FORMATS)):
         raise KilnError(f"{checkpoint.path} is quantized as {', '.join(unknown)}: {_REMEDY}.")
-    narrow = [key for key in checkpoint.tensors if key.endswith(".weight") and checkpoint.dtype(key) in FP8]
-    unscaled = [key for key in narrow if _scale_key(checkpoint, key) is None]
-    if unscaled and (described or len(unscaled) < len(narrow)):
+    in_fp8 = [key for key in checkpoint.tensors if key.endswith(".weight") and checkpoint.dtype(key) in FP8]
+    unscaled = [key for key in in_fp8 if _scale_key(checkpoint, key) is None]
+    if unscaled and (described or len(unscaled) < len(in_fp8)):
         raise KilnError(f"{checkpoint.path} is incomplete, as {unscaled[0]} lacks its scale: download it again.")
 
 

@@ -9,12 +9,12 @@ from ..errors import KilnError
 from ..families.sana_wm.camera.path import CameraPath
 from ..families.sana_wm.family import SanaWm
 from ..families.sana_wm.parts.convert import MODE_KEY
-from ..families.sana_wm.parts.dit import REFINER_ROLES, check_fit
 from ..families.sana_wm.parts.folders import STREAMING_HOMES, find_tokenizers, likely_mode
+from ..families.sana_wm.parts.roles import REFINER_ROLES, check_fit
 from ..families.sana_wm.start import check_picture
 from ..model.model import Model
 from ..report import Report
-from ..sample.guidance import FEATURE as CFG_PARALLEL
+from ..sample.guidance import CFG_PARALLEL
 from .memory import WorldWorkload, fitted
 from .request import WorldRequest
 
@@ -22,11 +22,11 @@ from .request import WorldRequest
 @dataclass(frozen=True)
 class WorldPlan:
     model: Model
-    """With the offload that makes the job fit."""
+    """With the offload that makes the workload fit."""
     request: WorldRequest
     picture: Image.Image
     camera: CameraPath
-    job: WorldWorkload
+    workload: WorldWorkload
     device: torch.device
     report: Report
 
@@ -41,12 +41,13 @@ def plan_walk(
         )
     settings = request.settings(model.defaults, likely_mode(model.spec("dit")))
     tile = model.defaults.vae_tile if request.vae_tile is None else request.vae_tile
-    job, report = WorldWorkload(settings, settings.length(len(camera)), request.refine, tile), Report()
+    workload = WorldWorkload(settings, settings.length(len(camera)), request.refine, tile)
+    report = Report()
     check_picture(picture, settings)
-    model, job = fitted(_complete(model, request.refine), job, device, report)
-    _report_model(model, job, report)
-    _report_unused(model, request, job, report)
-    return WorldPlan(model, request, picture, camera, job, device, report)
+    model, workload = fitted(_complete(model, request.refine), workload, device, report)
+    _report_model(model, workload, report)
+    _report_unused(model, request, workload, report)
+    return WorldPlan(model, request, picture, camera, workload, device, report)
 
 
 def _complete(model: Model, refine: bool) -> Model:
@@ -68,30 +69,30 @@ def _complete(model: Model, refine: bool) -> Model:
     return model
 
 
-def _report_model(model: Model, job: WorldWorkload, report: Report) -> None:
+def _report_model(model: Model, workload: WorldWorkload, report: Report) -> None:
     dit = model.spec("dit")
     if MODE_KEY in dit.checkpoint.metadata:
         report.engaged["converted checkpoint"] = str(dit.checkpoint.path)
-    if (likely := likely_mode(dit)) != job.settings.mode:
+    if (likely := likely_mode(dit)) != workload.settings.mode:
         report.note(f"{model.name} seems to be the {likely} model, and each mode is trained as a model of its own.")
-    if not job.refine:
+    if not workload.refine:
         present = all(role in model.components for role in REFINER_ROLES)
         report.not_engaged["refiner"] = "refine is off" if present else f"{model.name} has none"
 
 
-def _report_unused(model: Model, request: WorldRequest, job: WorldWorkload, report: Report) -> None:
-    if job.settings.streaming:
+def _report_unused(model: Model, request: WorldRequest, workload: WorldWorkload, report: Report) -> None:
+    if workload.settings.streaming:
         if model.step_cache:
             report.not_engaged[model.step_cache.method] = (
                 "streaming is distilled to four steps a chunk and needs every one; it serves the bidirectional mode"
             )
         if given := [name for name in ("negative", "steps", "cfg", "shift") if getattr(request, name)]:
             report.not_engaged[", ".join(given)] = "streaming has one fixed schedule and no guidance"
-    elif request.negative and not job.settings.guided:
+    elif request.negative and not workload.settings.guided:
         report.not_engaged["negative"] = "at CFG 1 there is no guidance"
     if model.accel.cfg_parallel != "off":
         report.not_engaged[CFG_PARALLEL] = (
-            "SANA-WM takes both prompts in one batch" if job.settings.guided else "this run has only one branch"
+            "SANA-WM takes both prompts in one batch" if workload.settings.guided else "this run has only one branch"
         )
-    if job.vae_tile and job.causal(model):
+    if workload.vae_tile and workload.causal(model):
         report.not_engaged["VAE tiles"] = "the causal decode takes one latent frame at a time instead"

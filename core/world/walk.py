@@ -56,9 +56,10 @@ def walk(
 
     `profiles` is the folder of step-cache profiles. Without one, nothing is looked up or saved.
     """
-    began, settings = time.perf_counter(), plan.job.settings
+    began = time.perf_counter()
+    settings = plan.workload.settings
     prompts = encode_prompts(plan, progress)
-    refiner_prompt = encode_for_refiner(plan, progress) if plan.job.refine else None
+    refiner_prompt = encode_for_refiner(plan, progress) if plan.workload.refine else None
     with plan.model.use(["vae"], plan.device, progress, report=plan.report) as loaded:
         shot = Shot(settings, plan.camera, encode_start(loaded, plan.picture, settings), *prompts)
 
@@ -91,7 +92,7 @@ def _stream(
         position = (done, total) if stage == "Sampling" else position
         progress("Sampling", *position)
 
-    with plan.model.use([*plan.job.denoisers, "vae"], plan.device, progress, report=plan.report) as loaded:
+    with plan.model.use([*plan.workload.denoisers, "vae"], plan.device, progress, report=plan.report) as loaded:
         _report_dit(plan, loaded)
         _drain(stream(loaded, shot, plan.report, steady, refiner_prompt), take)
 
@@ -117,20 +118,23 @@ def _denoise(plan: WorldPlan, shot: Shot, profiles: Path | None, progress: Progr
 
 
 def _decode(plan: WorldPlan, latent: Tensor, take: Callable[[Tensor], None], progress: Progress) -> None:
-    job, report, spans = plan.job, plan.report, chunks(latent.shape[2])
+    workload = plan.workload
+    report = plan.report
+    spans = chunks(latent.shape[2])
     with plan.model.use(["vae"], plan.device, progress, report=report) as loaded:
-        if job.causal(plan.model):
-            done, pieces = count(), (latent[:, :, span.start : span.stop] for span in spans)
+        if workload.causal(plan.model):
+            done = count()
+            pieces = (latent[:, :, span.start : span.stop] for span in spans)
             _drain(
                 decode_chunks(loaded, pieces, report, lambda *_: progress("Decoding", next(done), spans[-1].stop)), take
             )
             return
         report.not_engaged["causal decode"] = "this VAE's decoder looks ahead, so it takes all frames at once"
-        if 0 < job.vae_tile < max(job.settings.width, job.settings.height):
-            report.engaged["VAE tiles"] = f"{job.vae_tile} px (changes values slightly)"
-        options = VaeOptions(tile=job.vae_tile)
+        if 0 < workload.vae_tile < max(workload.settings.width, workload.settings.height):
+            report.engaged["VAE tiles"] = f"{workload.vae_tile} px (changes values slightly)"
+        options = VaeOptions(tile=workload.vae_tile)
         frames = vae.decode(plan.model, loaded, latent, options, partial(progress, "Decoding", 0, 1))
-    for piece in frames.split(job.settings.period):
+    for piece in frames.split(workload.settings.period):
         take(piece)
 
 
@@ -141,14 +145,14 @@ def _drain(source: Iterator[Tensor], take: Callable[[Tensor], None]) -> None:
 
 
 def _report_dit(plan: WorldPlan, loaded: Loaded) -> None:
-    """What staging reports holds for other families' blocks, and only in part for these."""
+    """What the placement reports holds for other families' blocks, and only in part for these."""
     report = plan.report
+    tier = plan.model.accel.tier
+    placement = plan.model.placement(plan.device)
     report.engaged["precision"] = f"{dtype_name(loaded.dtype)} on {plan.device}"
-    if "8-bit products" in report.engaged.get("dit quantization", ""):
-        report.note(
-            "The DiT's feed-forward is made of convolutions, which keep 8-bit weights but widen them to multiply."
-        )
-    if "compile" in report.engaged:
+    if placement.rounds_activations("dit", placement.quantization("dit", plan.model.components["dit"])):
+        report.note("The DiT's feed-forward is made of convolutions, which keep 8-bit weights but multiply in full.")
+    if tier in ("compile", "max"):
         report.note("Only the DiT is compiled, and not its self-attention, whose scans the gate has to see.")
-    if "fused QKV" in report.not_engaged:
+    if tier == "max":
         report.not_engaged["fused QKV"] = "the main branch's projections are one layer already"

@@ -36,14 +36,14 @@ class GdnScan:
         for gate in self._gates:
             gate.start_run()
 
-    def outcomes(self) -> list[GateStatus]:
+    def statuses(self) -> list[GateStatus]:
         """Since `start_run`, from the fastest form down to the first that served every call that reached it."""
-        outcomes = []
+        statuses = []
         for gate in self._gates:
-            outcomes.append(gate.outcome)
-            if outcomes[-1].why_not is None:
+            statuses.append(gate.status)
+            if statuses[-1].why_not is None:
                 break
-        return outcomes
+        return statuses
 
 
 def _gradients(chunk: Chunk, state: State | None) -> str | None:

@@ -10,7 +10,7 @@ from framekiln.core.accel import attention, offload, parallel
 from framekiln.core.accel import compile as tiers
 from framekiln.core.accel.hardware import Hardware
 from framekiln.core.families.opening import open_model
-from framekiln.core.model import staging
+from framekiln.core.model import placement
 from framekiln.core.report import Report
 from framekiln.core.sample import guidance
 from framekiln.core.settings.accel import AccelSettings, StepCacheSettings
@@ -219,8 +219,8 @@ def test_the_max_tier_fuses_projections_where_it_can(model, graphs, tmp_path):
         (attention, "_attend", 3, {"attention": "flash", "offload_blocks": 2}),
         (tiers, "_joined", 3, {"tier": "max"}),
         (tiers, "_compile", 1, {"tier": "max", "attention": "flash"}),
-        (staging, "applied", 1, {"tier": "max", "attention": "flash"}),
-        (staging.DevicePlacement, "_speed_up", 1, {"cfg_parallel": "on"}),
+        (placement, "applied", 1, {"tier": "max", "attention": "flash"}),
+        (placement.DevicePlacement, "_speed_up", 1, {"cfg_parallel": "on"}),
     ],
 )
 def test_a_fault_at_any_stage_leaves_the_model_as_it_was(

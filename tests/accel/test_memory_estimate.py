@@ -46,7 +46,7 @@ def full_size(name, **settings):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="measures the CPU's allocator")
 @pytest.mark.parametrize(
-    ("name", "job", "quantize"),
+    ("name", "workload", "quantize"),
     [
         ("tiny-anima", Workload(1, 256, 256, batch=2), "off"),
         ("tiny-anima", Workload(1, 512, 384, batch=4), "int4"),
@@ -59,53 +59,57 @@ def full_size(name, **settings):
         ("tiny-hunyuan15", Workload(5, 256, 256, batch=3, trained_values=1, checkpointing=False), "int8"),
     ],
 )
-def test_the_estimate_is_within_20_per_cent_of_the_measured_peak(name, job, quantize):
+def test_the_estimate_is_within_20_per_cent_of_the_measured_peak(name, workload, quantize):
     model = accelerated(open_model(name), quantize=quantize)
     with model.use(model.family.text_roles, CPU, keep=False) as loaded:
         text = model.family.encode_text(loaded, "a red circle, " * 10)
-    shape, values = model.family.latent_shape(model.spec("vae"), job.frames, job.height, job.width), [0]
+    shape, values = model.family.latent_shape(model.spec("vae"), workload.frames, workload.height, workload.width), [0]
 
     def work():
-        latents = torch.randn(job.batch, *shape)
+        latents = torch.randn(workload.batch, *shape)
         with model.use(model.family.denoiser_roles, CPU, keep=False) as loaded:
-            denoiser = model.family.denoiser(loaded, Report(), checkpointing=job.checkpointing)
-            if not job.trained_values:
+            denoiser = model.family.denoiser(loaded, Report(), checkpointing=workload.checkpointing)
+            if not workload.trained_values:
                 with torch.no_grad():
-                    return denoiser(latents, torch.ones(job.batch), denoiser.prepare([text]))
+                    return denoiser(latents, torch.ones(workload.batch), denoiser.prepare([text]))
             with attached(
                 model.family, loaded.nets["dit"], TrainSettings(rank=8).filled(model.defaults), CPU
             ) as adapter:
                 optimizer, batch = (
                     torch.optim.AdamW(adapter.parameters.values()),
-                    Batch((), latents, (text,) * job.batch, torch.ones(1)),
+                    Batch((), latents, (text,) * workload.batch, torch.ones(1)),
                 )
                 values[0] = sum(parameter.numel() for parameter in adapter.parameters.values())
                 for _ in range(2):
-                    flow_loss(denoiser, batch, torch.full((job.batch,), 0.5), torch.Generator()).backward()
+                    flow_loss(denoiser, batch, torch.full((workload.batch,), 0.5), torch.Generator()).backward()
                     optimizer.step()
 
     measured = peak_bytes(work)
-    assert memory.estimate(model, replace(job, trained_values=values[0]), CPU).denoiser == pytest.approx(
+    assert memory.estimate(model, replace(workload, trained_values=values[0]), CPU).denoiser == pytest.approx(
         measured, rel=0.2
     )
 
 
 @pytest.mark.oracle
 def test_anima_trains_at_1024_px_in_8_gb_without_offload():
-    model, job = memory.fitted(full_size("tiny-anima", memory="8GB"), ANIMA_1024, CPU, Report())
-    assert model.accel.offload_blocks == 0 and 4 * GB < memory.estimate(model, job, CPU).peak <= 7 * GB
+    model, workload = memory.fitted(full_size("tiny-anima", memory="8GB"), ANIMA_1024, CPU, Report())
+    assert model.accel.offload_blocks == 0 and 4 * GB < memory.estimate(model, workload, CPU).peak <= 7 * GB
 
 
 @pytest.mark.oracle
 def test_hunyuan_trains_at_480p_in_12_gb_with_the_least_offload_that_fits():
     blocks = {}
     for preset in ("12GB", "16GB", "24GB"):
-        model, job = memory.fitted(
+        model, workload = memory.fitted(
             full_size("tiny-hunyuan15", memory=preset), replace(HUNYUAN_480P, checkpointing=False), CPU, Report()
         )
         limit, blocks[preset] = (int(preset[:-2]) - 1) * GB, model.accel.offload_blocks
-        assert job.checkpointing and model.accel.quantize == "off" and memory.estimate(model, job, CPU).peak <= limit
-        assert memory.estimate(accelerated(model, offload_blocks=blocks[preset] - 1), job, CPU).peak > limit
+        assert (
+            workload.checkpointing
+            and model.accel.quantize == "off"
+            and memory.estimate(model, workload, CPU).peak <= limit
+        )
+        assert memory.estimate(accelerated(model, offload_blocks=blocks[preset] - 1), workload, CPU).peak > limit
     assert 54 > blocks["12GB"] > blocks["16GB"] > blocks["24GB"]
     assert (
         memory.fitted(full_size("tiny-hunyuan15", memory="12GB", quantize="int8"), HUNYUAN_480P, CPU, Report())[
@@ -118,10 +122,10 @@ def test_hunyuan_trains_at_480p_in_12_gb_with_the_least_offload_that_fits():
 @pytest.mark.oracle
 def test_sampling_offloads_the_text_encoder_and_shrinks_vae_tiles():
     report = Report()
-    model, job = memory.fitted(
+    model, workload = memory.fitted(
         full_size("tiny-hunyuan15", memory="12GB"), Workload(121, 480, 848, branches=2, vae_tile=256), CPU, report
     )
-    assert model.accel.offload_text_encoder and job.vae_tile == 192 and "VAE tiles" in report.engaged
+    assert model.accel.offload_text_encoder and workload.vae_tile == 192 and "VAE tiles" in report.engaged
 
 
 @pytest.mark.oracle

@@ -97,8 +97,12 @@ def test_cfg_parallel(model, tmp_path, method):
 
 
 def test_the_estimate(model):
-    job = memory.Workload(model.defaults.frames, 1024, 1024, batch=16, branches=2, vae_tile=model.defaults.vae_tile)
+    workload = memory.Workload(
+        model.defaults.frames, 1024, 1024, batch=16, branches=2, vae_tile=model.defaults.vae_tile
+    )
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     sampled(model, CUDA, width=1024, height=1024, batch=16, steps=2)
-    assert memory.estimate(model, job, CUDA).peak == pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.2)
+    assert memory.estimate(model, workload, CUDA).peak == pytest.approx(
+        torch.cuda.max_memory_allocated() - before, rel=0.2
+    )

@@ -9,7 +9,7 @@ from kit import CPU
 from torch.nn import functional
 
 from framekiln.core.families.hunyuan15 import trim
-from framekiln.core.families.hunyuan15.attention import patch_block
+from framekiln.core.families.hunyuan15.attention import patch_attention
 from framekiln.core.families.hunyuan15.family import Hunyuan15
 from framekiln.core.model.base import Loaded
 from framekiln.core.report import Report
@@ -30,7 +30,7 @@ def nets(request):
     inject_adapter_in_model(LoraConfig(r=2, target_modules=Hunyuan15.lora_layers, init_lora_weights=False), stock)
     ours = copy.deepcopy(stock)
     for block in ours.transformer_blocks:
-        patch_block(block.attn)
+        patch_attention(block.attn)
     return stock, ours
 
 

@@ -55,7 +55,7 @@ def build(*capabilities):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from framekiln.kernels.gdn import triton_kernels as gdn_triton
+    from framekiln.kernels.gdn import triton_kernels
 
     scan = TritonScan()
     scan.kernels = {name: Recorder() for name in TILINGS}
@@ -63,7 +63,7 @@ def build(*capabilities):
         scan(*cases.random_case((1, 20, 112, 4, 880), camera=camera, transposed=True, device="meta"))
     built = []
     for name, recorder in scan.kernels.items():
-        kernel = getattr(gdn_triton, name)
+        kernel = getattr(triton_kernels, name)
         for args, constants in {str(constants): (args, constants) for args, constants in recorder.launches}.values():
             given = dict(zip(kernel.arg_names, args, strict=False))
             # As Triton's launcher does: ones become constants, and multiples of 16 are marked.

@@ -78,7 +78,7 @@ def test_without_triton_the_merged_form_runs_and_says_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     scan = GdnScan()
     cases.check_against_reference(scan, SHAPES[2])
-    kernels, in_torch = scan.outcomes()
+    kernels, in_torch = scan.statuses()
     assert (kernels.how, kernels.why_not) == (None, "Triton is not installed")
     assert in_torch.how and not in_torch.why_not
 
@@ -89,8 +89,8 @@ def test_a_wrong_merged_form_falls_back_for_that_model_only(monkeypatch):
     broken = GdnScan()
     for scan in (broken, healthy):
         cases.check_against_reference(scan, SHAPES[2])
-    assert "differed" in broken.outcomes()[1].why_not and "bit for bit" in broken.outcomes()[2].how
-    assert len(healthy.outcomes()) == 2
+    assert "differed" in broken.statuses()[1].why_not and "bit for bit" in broken.statuses()[2].how
+    assert len(healthy.statuses()) == 2
 
 
 @pytest.mark.parametrize(
@@ -118,4 +118,4 @@ def test_a_verified_scan_compiles_whole_and_replays_on_new_inputs():
     for seed in (1, 2):
         chunk, state = cases.random_case(SHAPES[2], transposed=True, seed=seed)
         cases.assert_same(compiled(chunk, state), plain(chunk, state))
-    assert scan.outcomes()[1].how and len(scan.outcomes()) == 2
+    assert scan.statuses()[1].how and len(scan.statuses()) == 2

@@ -101,8 +101,8 @@ def test_graph_replay_on_changed_inputs_and_states(verified):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = scan(chunk, state)
-    outcome = scan.outcomes()[0]
-    assert (bool(outcome.how), bool(outcome.why_not)) == (verified, not verified)
+    status = scan.statuses()[0]
+    assert (bool(status.how), bool(status.why_not)) == (verified, not verified)
     for seed in (1, 2):
         new_chunk, new_state = cases.random_case(REAL, transposed=True, seed=seed, device="cuda")
         for static, new in zip((*chunk, *state), (*new_chunk, *new_state), strict=True):

@@ -32,7 +32,7 @@ def test_each_signature_is_checked_once():
     with torch.autocast("cpu"):
         gate(square)
     assert reference.calls == 5
-    assert "bit for bit" in gate.outcome.how and gate.outcome.why_not is None
+    assert "bit for bit" in gate.status.how and gate.status.why_not is None
 
 
 def test_matmul_precision_is_part_of_the_signature():
@@ -70,7 +70,7 @@ def test_a_failure_returns_the_reference_and_turns_the_path_off(wrong, tolerance
     for x in (torch.arange(4.0), torch.arange(4.0), torch.arange(9.0)):
         gate.start_run()
         assert torch.equal(gate(x), x * 2)
-        assert gate.outcome.how is None and reported in gate.outcome.why_not
+        assert gate.status.how is None and reported in gate.status.why_not
     assert fast.calls == 1
 
 
@@ -86,7 +86,7 @@ def test_an_exception_after_the_check_also_turns_the_path_off():
     fast.function = fail
     for _ in range(2):
         assert gate(torch.ones(2)).tolist() == [2, 2]
-    assert fast.calls == 2 and gate.outcome.how and "RuntimeError" in gate.outcome.why_not
+    assert fast.calls == 2 and gate.status.how and "RuntimeError" in gate.status.why_not
 
 
 def test_a_cancel_passes_through_and_leaves_the_path_on():
@@ -98,23 +98,23 @@ def test_a_cancel_passes_through_and_leaves_the_path_on():
         gate(torch.ones(2))
     fast.function = double
     gate(torch.ones(2))
-    assert gate.outcome.how and not gate.outcome.why_not
+    assert gate.status.how and not gate.status.why_not
 
 
 @pytest.mark.parametrize("tolerance", [None, 1e-4])
 def test_agreeing_on_nan_verifies_nothing(tolerance):
     gate, _, _ = counted_gate(lambda x: x * 3, tolerance=tolerance)
-    assert gate(torch.full((2,), torch.nan)).isnan().all() and not gate.outcome.why_not
-    assert gate(torch.ones(2)).tolist() == [2, 2] and "differed" in gate.outcome.why_not
+    assert gate(torch.full((2,), torch.nan)).isnan().all() and not gate.status.why_not
+    assert gate(torch.ones(2)).tolist() == [2, 2] and "differed" in gate.status.why_not
 
 
 def test_an_obstacle_holds_for_its_call_only():
     gate, fast, _ = counted_gate(double, obstacle=lambda x: "it needs a matrix" if x.ndim != 2 else None)
     gate(torch.ones(2))
-    assert fast.calls == 0 and gate.outcome.why_not == "it needs a matrix"
+    assert fast.calls == 0 and gate.status.why_not == "it needs a matrix"
     gate.start_run()
     gate(torch.ones(2, 2))
-    assert fast.calls == 1 and gate.outcome.why_not is None
+    assert fast.calls == 1 and gate.status.why_not is None
 
 
 def test_compilation_never_verifies_and_uses_what_is_verified():
@@ -123,7 +123,7 @@ def test_compilation_never_verifies_and_uses_what_is_verified():
     compiled = torch.compile(lambda x: gate(x), backend="eager", fullgraph=True)
     x, longer = torch.arange(4.0), torch.arange(6.0)
     assert torch.equal(compiled(x), x * 2)
-    assert gate.outcome.how is None and "compiled or captured" in gate.outcome.why_not
+    assert gate.status.how is None and "compiled or captured" in gate.status.why_not
     gate(x)
     assert torch.equal(compiled(x + 1), (x + 1) * 2.0001)
     assert torch.equal(compiled(longer), longer * 2)

@@ -1,8 +1,8 @@
 import torch
 
 from framekiln.core.families.sana_wm.camera.path import CameraPath
-from framekiln.core.families.sana_wm.parts.dit import check_fit
 from framekiln.core.families.sana_wm.parts.folders import find_tokenizers
+from framekiln.core.families.sana_wm.parts.roles import check_fit
 from framekiln.core.families.sana_wm.prompt import encode_negative, encode_prompt
 from framekiln.core.families.sana_wm.shot import Shot
 from framekiln.core.families.sana_wm.start import encode_start

@@ -9,7 +9,7 @@ from framekiln.core.families.opening import open_model
 from framekiln.core.families.sana_wm import refiner
 from framekiln.core.families.sana_wm.bidirectional import Bidirectional
 from framekiln.core.families.sana_wm.decoding import CausalDecoder, decode_chunks
-from framekiln.core.families.sana_wm.parts.dit import REFINER_TEXT_ROLES
+from framekiln.core.families.sana_wm.parts.roles import REFINER_TEXT_ROLES
 from framekiln.core.families.sana_wm.prompt import MAX_TOKENS, encode_negative, encode_prompt
 from framekiln.core.report import Report
 from framekiln.core.settings.sana_wm import DIALECTS, FPS, chunks

@@ -10,7 +10,7 @@ from framekiln.core.errors import KilnError
 from framekiln.core.families.sana_wm.parts import folders
 from framekiln.core.families.sana_wm.parts import vae as vae_parts
 from framekiln.core.families.sana_wm.parts.convert import convert
-from framekiln.core.families.sana_wm.parts.dit import PARTS, REFINER_ROLES, REFINER_TEXT_ROLES, check_fit
+from framekiln.core.families.sana_wm.parts.roles import PARTS, REFINER_ROLES, REFINER_TEXT_ROLES, check_fit
 from framekiln.core.families.sana_wm.refiner import encode_refiner_prompt
 from framekiln.core.families.sana_wm.streaming import stream
 from framekiln.core.report import Report
@@ -79,7 +79,7 @@ def test_the_vae_loads_under_lightricks_names(tmp_path):
     torch.testing.assert_close(convert_ltx2_vae_to_diffusers(dict(renamed)), weights)
     save_file(renamed, file := tmp_path / "ltx2_vae.safetensors")
     vae = PARTS["vae"].from_file(Checkpoint.open(file)).load(torch.float32, torch.device("cpu"))
-    torch.testing.assert_close(vae.state_dict(), weights)
+    torch.testing.assert_close(vae.state_dict() | dict(vae.named_buffers(recurse=False)), weights)
     assert not vae.config.decoder_causal
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from framekiln.core.families.sana_wm.camera.path import CameraPath
 from framekiln.core.families.sana_wm.camera.rays import Track
 from framekiln.core.families.sana_wm.denoiser import Dit
-from framekiln.core.families.sana_wm.parts.dit import PARTS
+from framekiln.core.families.sana_wm.parts.roles import PARTS
 from framekiln.core.families.sana_wm.streaming import TIMESTEPS, Stream
 from framekiln.core.settings.sana_wm import CELL, DIALECTS, STRIDE, chunks
 from framekiln.core.weights.checkpoint import Checkpoint

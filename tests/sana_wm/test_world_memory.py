@@ -16,7 +16,7 @@ from framekiln.core.families.sana_wm.streaming import Stream, stream_latents
 from framekiln.core.model.memory import GB
 from framekiln.core.report import Report
 from framekiln.core.settings.accel import AccelSettings
-from framekiln.core.world import memory as world_memory
+from framekiln.core.world import memory
 from framekiln.core.world.text import encode_for_refiner, encode_prompts
 from framekiln.core.world.walk import walk
 
@@ -55,11 +55,11 @@ def test_the_estimate_is_within_a_fifth_of_the_measured_peak(wider, picture, act
     Frames are tall because PyTorch's CPU convolution unfolds a short input 27 times over, as it does at no real size.
     """
     plan = planned(open_model(wider), picture.resize((16, 128)), actions, device=HARNESS["DEVICE"], **options)
-    for encode in (encode_prompts, encode_for_refiner)[: 1 + plan.job.refine]:
+    for encode in (encode_prompts, encode_for_refiner)[: 1 + plan.workload.refine]:
         encode(plan, lambda *_: None)
-    with plan.model.use([*plan.job.denoisers, "vae"], plan.device):
+    with plan.model.use([*plan.workload.denoisers, "vae"], plan.device):
         pass
-    phases = world_memory.estimate(plan.model, plan.job, plan.device).values()
+    phases = memory.estimate(plan.model, plan.workload, plan.device).values()
     on_cpu = plan.device == CPU  # Elsewhere the weights come to the device within the measured call.
     expected = max(phase.total - phase.weights * on_cpu for phase in phases)
     measured = HARNESS["peak_bytes"](lambda: walk(plan, lambda frames: None))
@@ -102,15 +102,15 @@ def test_the_carried_state_is_counted_to_the_byte(sana_streaming, streamed, pict
 
 def test_a_preset_offloads_no_more_than_it_must_or_says_what_to_change(wider, picture, monkeypatch):
     model = replace(open_model(wider), accel=AccelSettings(memory="8GB"))
-    job = planned(model, picture, mode="streaming").job
+    workload = planned(model, picture, mode="streaming").workload
 
     def needs(blocks):
         offloaded = replace(model, accel=AccelSettings(offload_blocks=blocks))
-        return world_memory.estimate(offloaded, job, CPU)["stream"].total
+        return memory.estimate(offloaded, workload, CPU)["stream"].total
 
     assert needs(4) < needs(3) < needs(0)
     for limit, blocks in ((needs(0), 0), (needs(3), 3), (needs(4), 4)):
-        monkeypatch.setattr(world_memory, "budget", lambda *_, limit=limit: limit)
+        monkeypatch.setattr(memory, "budget", lambda *_, limit=limit: limit)
         assert planned(model, picture, mode="streaming").model.accel.offload_blocks == blocks
     with pytest.raises(KilnError, match="8GB leaves: turn refine off, or lower the resolution"):
         planned(model, picture, mode="streaming", refine=True, width=256)
@@ -121,6 +121,6 @@ def test_a_preset_offloads_no_more_than_it_must_or_says_what_to_change(wider, pi
 def test_a_long_video_is_decoded_in_the_largest_tile_that_fits(wider, picture):
     model = replace(open_model(wider), accel=AccelSettings(memory="8GB"))
     plan = planned(model, picture, "w-400", width=1280, height=704, cfg=1)
-    larger = replace(plan.job, vae_tile=world_memory._TILES[world_memory._TILES.index(plan.job.vae_tile) - 1])
-    assert world_memory.estimate(model, plan.job, CPU)["VAE"].total <= 7 * GB
-    assert world_memory.estimate(model, larger, CPU)["VAE"].total > 7 * GB
+    larger = replace(plan.workload, vae_tile=memory._TILES[memory._TILES.index(plan.workload.vae_tile) - 1])
+    assert memory.estimate(model, plan.workload, CPU)["VAE"].total <= 7 * GB
+    assert memory.estimate(model, larger, CPU)["VAE"].total > 7 * GB

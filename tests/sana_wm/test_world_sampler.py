@@ -144,12 +144,12 @@ def test_compiled_blocks_carry_their_state_and_keep_the_fast_scan(sana_streaming
     ],
 )
 def test_quantization_reaches_its_parts_and_stays_close(sana_streaming, model, picture, setting, scheme, roles):
-    narrow = accelerated(open_model(sana_streaming), **{setting: scheme})
-    frames, result = walked(narrow, picture, refine=True)
+    quantized = accelerated(open_model(sana_streaming), **{setting: scheme})
+    frames, result = walked(quantized, picture, refine=True)
     assert {name for name in result.report.engaged if "quantization" in name} == {f"{r} quantization" for r in roles}
     assert 0 < error(frames, walked(model, picture, refine=True)[0]) < (0.3 if scheme == "int4" else 0.1)
     if "dit" in roles:
-        with narrow.use(["dit"], CPU) as loaded:
+        with quantized.use(["dit"], CPU) as loaded:
             block = loaded.nets["dit"].blocks[0]
         assert all(
             map(is_quantized, (block.attn.qkv, block.attn.k_proj_cam, block.mlp.point_conv.conv, block.mlp.t_conv))

@@ -68,7 +68,7 @@ def test_a_scaled_fp8_text_encoder(tmp_path):
     torch.testing.assert_close(*states)
 
 
-def test_gradients_pass_through_fp8_weights_without_keeping_them_widened(tmp_path):
+def test_gradients_pass_through_fp8_weights_without_keeping_them_dequantized(tmp_path):
     stored, _, dense = quantized(hunyuan_tensors(), "marker")
     gradients, kept = [], []
     for name, tensors in (("dense", dense), ("fp8", stored)):

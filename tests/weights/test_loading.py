@@ -13,6 +13,8 @@ from framekiln.core.families.hunyuan15 import names
 from framekiln.core.families.opening import ASSETS, open_model
 from framekiln.core.sample.sampler import sample
 from framekiln.core.settings.request import Request
+from framekiln.core.weights.checkpoint import Checkpoint
+from framekiln.core.weights.spec import NetworkSpec
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +49,20 @@ def test_an_all_in_one_checkpoint_yields_every_part(tmp_path):
     vae = in_file_naming(tiny, "vae", lambda key: _vae_naming(1, key), "vae.")
     file = saved(anima_tensors("model.diffusion_model.") | qwen | vae, tmp_path / "all.safetensors")
     assert picture(open_model(file, tokenizers=[ASSETS / "tiny-anima"]), width=64, height=32).shape == (1, 1, 32, 64, 3)
+
+
+def test_persistent_buffers_come_from_the_file_in_their_own_type(tmp_path):
+    def spec(tensors):
+        file = Checkpoint.open(saved(tensors, tmp_path / "norm.safetensors"))
+        return NetworkSpec("norm", file, lambda config: torch.nn.BatchNorm1d(4), {})
+
+    trained = torch.nn.BatchNorm1d(4)
+    trained(torch.randn(8, 4))
+    norm = spec(trained.state_dict()).load(torch.bfloat16, CPU)
+    torch.testing.assert_close(dict(norm.named_buffers()), dict(trained.named_buffers()), atol=0, rtol=0)
+    assert norm.weight.dtype == torch.bfloat16
+    with pytest.raises(KilnError, match=r"lacks 3 of 5 tensors, such as running_mean"):
+        spec(dict(trained.named_parameters())).load(torch.float32, CPU)
 
 
 def test_blocks_are_counted(tmp_path, tensors):

@@ -62,7 +62,8 @@ class Forecaster:
         self._history.append(_Computed(step, x.clone(), velocities))
         if used is None:
             return velocities
-        widths, sigma = -np.diff(self._sigmas), float(self._sigmas[step])
+        widths = -np.diff(self._sigmas)
+        sigma = float(self._sigmas[step])
         better = polynomial_weights(self._sigmas[[entry.step for entry in self._history]], self._sigmas[skipped])
         shifts = self._mix(AMENDS * widths[skipped] @ (used[:, -len(self._history) :] - better))
         # The latent should have been `shift` away. From there the same clean estimate means another velocity.
@@ -72,10 +73,8 @@ class Forecaster:
 
     def _foresight(self, steps: list[int]) -> np.ndarray:
         """Weights [steps, history]."""
-        known, weights = (
-            self._sigmas[[entry.step for entry in self._history]],
-            np.zeros((len(steps), len(self._history))),
-        )
+        known = self._sigmas[[entry.step for entry in self._history]]
+        weights = np.zeros((len(steps), len(known)))
         if len(known) > 1:
             weights[:, -2] = -reach(known[-2], known[-1], self._sigmas[steps])
         weights[:, -1] = 1 - weights.sum(axis=1)

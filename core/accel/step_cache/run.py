@@ -22,7 +22,8 @@ class StepCacheRun:
     def __init__(
         self, settings: StepCacheSettings | None, sigmas: Sequence[float], file: ProfileFile | None, report: Report
     ) -> None:
-        self.sigmas, self.report = list(sigmas), report
+        self.sigmas = list(sigmas)
+        self.report = report
         self.method = settings.method if settings else "step cache"
         self.plan: policy.SkipPlan | None = None
         self.recorder: Recorder | None = None
@@ -38,8 +39,8 @@ class StepCacheRun:
             self._choose(settings)
 
     def _choose(self, settings: StepCacheSettings) -> None:
-        if unsupported_reason := policy.unsupported_reason(settings, self.sigmas):
-            self.report.not_engaged[self.method] = unsupported_reason
+        if why := policy.unsupported_reason(settings, self.sigmas):
+            self.report.not_engaged[self.method] = why
         elif settings.method == "magcache" and settings.table != TABLE_OWN:
             self.plan = policy.from_table(settings, self.sigmas)
         elif self._file is None:

@@ -15,7 +15,8 @@ Residual = tuple[Tensor, Tensor, Tensor]
 
 
 def patch_block(block: Any) -> None:
-    block.attn1.attend, block.attn2.attend, block.attn1.fused = sdpa, sdpa, None
+    block.attn1.attend = block.attn2.attend = sdpa
+    block.attn1.fused = None
     block.forward = forward.__get__(block)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
@@ -65,9 +66,8 @@ class AnimaDenoiser(Denoiser):
         ).digest()
         if (rows := self._adapter_outputs.get(key)) is None:
             device, dtype = self.loaded.device, self.loaded.dtype
-            rows = self.loaded.nets["adapter"](states.to(device, dtype)[None], ids.to(device, torch.long)[None])[
-                0
-            ].cpu()
+            adapter = self.loaded.nets["adapter"]
+            rows = adapter(states.to(device, dtype)[None], ids.to(device, torch.long)[None])[0].cpu()
             if not self.reference and self._remembered < _REMEMBERED_BYTES:
                 self._adapter_outputs[key] = rows
                 self._remembered += rows.nbytes
@@ -83,7 +83,7 @@ class AnimaDenoiser(Denoiser):
         around: AroundBlocks = run_blocks,
     ) -> Tensor:
         dit = self.loaded.nets["dit"]
-        batch, channels, frames, height, width = latent.shape
+        frames, height, width = latent.shape[2:]
         x = latent.to(self.loaded.dtype)
         if height % 2 or width % 2:
             x = functional.pad(x, (0, width % 2, 0, height % 2, 0, 0), mode="circular")
@@ -95,7 +95,8 @@ class AnimaDenoiser(Denoiser):
             rotary = self._rotary(
                 x, lambda: tuple(table.chunk(2, dim=-1)[0][:, None].contiguous() for table in dit.rope(x))
             )
-            activated, reuse = functional.silu(time), not (self.reference or torch.is_grad_enabled())
+            activated = functional.silu(time)
+            reuse = not (self.reference or torch.is_grad_enabled())
             for place, block in enumerate(dit.transformer_blocks):
                 context = prepared.known.get(place, prepared.rows) if reuse else prepared.rows
                 last, keys_values = self._call_block(block, tokens, activated, shared, rotary, context, prepared.bias)
@@ -106,6 +107,5 @@ class AnimaDenoiser(Denoiser):
             return tokens
 
         patches = dit.proj_out(dit.norm_out(around(tokens, blocks), time, shared))
-        patches = patches.view(batch, frames, x.shape[-2] // 2, x.shape[-1] // 2, 2, 2, channels)
-        velocity = torch.einsum("bfhwyxc->bcfhywx", patches).reshape(batch, channels, frames, *x.shape[-2:])
+        velocity = rearrange(patches, "b (f h w) (y x c) -> b c f (h y) (w x)", f=frames, h=x.shape[-2] // 2, y=2, x=2)
         return velocity[..., :height, :width].float()

@@ -168,14 +168,17 @@ def _vae_naming(depth: int, key: str) -> WeightSlice:
 PARTS = {
     "dit": Part(
         DIT,
+        "denoiser",
         "transformer",
         _dit_from_file,
         lambda weights, config: NetworkSpec(DIT, weights, _build_dit, config),
         (dit_naming, WeightSlice),
-        Quantizable(r"transformer_blocks\.\d+\.(attn|ff).*", sensitive=r"transformer_blocks\.\d+\.norm.*"),
+        quantizable=Quantizable(r"transformer_blocks\.\d+\.(attn|ff).*", sensitive=r"transformer_blocks\.\d+\.norm.*"),
+        block_lists=("transformer_blocks",),
     ),
     "adapter": Part(
         ADAPTER,
+        "conditioner",
         "text_conditioner",
         _adapter_from_file,
         lambda weights, config: NetworkSpec(ADAPTER, weights, _build_adapter, config),
@@ -183,18 +186,20 @@ PARTS = {
     ),
     "text_encoder": Part(
         QWEN,
+        "text encoder",
         "text_encoder",
         _qwen_from_file,
         _qwen_from_folder,
         [renamed([("^", prefix)]) for prefix in ("lora_te_", "text_encoders.qwen3_06b.transformer.model.")],
-        QWEN_LAYERS,
+        quantizable=QWEN_LAYERS,
+        block_lists=("layers",),
     ),
     "vae": Part(
         VAE,
+        "VAE",
         "vae",
         _vae_from_file,
         lambda weights, config: NetworkSpec(VAE, weights, _build_vae, config),
-        (),
-        VAE_LAYERS,
+        quantizable=VAE_LAYERS,
     ),
 }

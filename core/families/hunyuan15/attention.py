@@ -39,9 +39,10 @@ class JointAttention:
         return attn.to_out[0](for_video), attn.to_add_out(for_context)
 
 
-def patch_block(attn: Any) -> None:
+def patch_attention(attn: Any) -> None:
     attn.set_processor(JointAttention())
-    attn.attend, attn.fused = sdpa, None
+    attn.attend = sdpa
+    attn.fused = None
 
 
 def rotations(cos: Tensor, sin: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
@@ -48,9 +49,12 @@ class Hunyuan15Denoiser(Denoiser):
     @torch.no_grad()
     def prepare_streams(self, streams: trim.Streams, start: Tensor | None = None) -> Prepared:
         """From padded streams, such as diffusers' pipelines make."""
-        dit, context = self.loaded.nets["dit"], self._context(streams)
-        streams, kinds = context.streams, dit.cond_type_embed.weight
-        text, pooled = streams.text, streams.text.float().mean(dim=1)
+        dit = self.loaded.nets["dit"]
+        kinds = dit.cond_type_embed.weight
+        context = self._context(streams)
+        streams = context.streams
+        text = streams.text
+        pooled = text.float().mean(dim=1)
         glyphs = dit.context_embedder_2(streams.glyphs) + kinds[_GLYPH]
         others = torch.cat([glyphs, dit.image_embedder(streams.image) + kinds[_IMAGE]], dim=1)
         if context.valid is not None:
@@ -84,10 +88,11 @@ class Hunyuan15Denoiser(Denoiser):
         around: AroundBlocks = run_blocks,
     ) -> Tensor:
         dit, dtype = self.loaded.nets["dit"], self.loaded.dtype
-        batch, channels = latent.shape[:2]
+        batch, channels, frames, height, _ = latent.shape
         x = functional.pad(latent.to(dtype), (0, 0, 0, 0, 0, 0, 0, channels + 1))
         if prepared.start is not None:
-            x[:, channels:-1, :1], x[:, -1, 0] = prepared.start, 1
+            x[:, channels:-1, :1] = prepared.start
+            x[:, -1, 0] = 1
 
         # Timesteps stay in fp32 up to their sinusoids: bf16 would move them by up to 2.
         sinusoids = dit.time_embed.time_proj(sigma.float() * 1000).to(dtype)
@@ -108,20 +113,22 @@ class Hunyuan15Denoiser(Denoiser):
                 tokens, context = self._call_block(block, tokens, context, time, keys, turns)
             return tokens
 
-        velocity = dit.proj_out(
-            dit.norm_out(around(dit.x_embedder(x).clone(memory_format=torch.contiguous_format), blocks), time)
-        )
-        return velocity.transpose(1, 2).reshape(latent.shape).float()
+        tokens = around(dit.x_embedder(x).clone(memory_format=torch.contiguous_format), blocks)
+        velocity = dit.proj_out(dit.norm_out(tokens, time))
+        return rearrange(velocity, "b (f h w) c -> b c f h w", f=frames, h=height).float()
 
 
 def _refined_text(refiner: Any, prepared: Prepared, sinusoids: Tensor) -> Tensor:
     batch, length = len(sinusoids), prepared.text.shape[1]
     embed = refiner.time_text_embed
     time = embed.timestep_embedder(sinusoids) + embed.text_embedder(prepared.pooled_text)
-    text, keys = refiner.proj_in(prepared.text).expand(batch, -1, -1), None
+    text = refiner.proj_in(prepared.text).expand(batch, -1, -1)
+    if not length:
+        return text
+    keys = None
     if prepared.valid is not None:
         keys = prepared.valid[:, None, :length].expand(batch, -1, -1)
         keys = keys | ~keys.any(dim=-1, keepdim=True)  # Some kernels give NaN for a row with no key at all.
-    for block in refiner.token_refiner.refiner_blocks if length else ():
+    for block in refiner.token_refiner.refiner_blocks:
         text = block(text, time, keys)
     return text

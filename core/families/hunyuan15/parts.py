@@ -14,7 +14,7 @@ from ...weights.naming import Naming, WeightSlice
 from ...weights.spec import NetworkSpec
 from ..shared import DIT_PREFIXES, QWEN_LAYERS, VAE_LAYERS, VAE_PREFIXES, qwen_config
 from . import names
-from .attention import patch_block
+from .attention import patch_attention
 from .vae_layers import use_lean_attention
 
 DIT, VAE = "HunyuanVideo 1.5 DiT", "HunyuanVideo 1.5 VAE"
@@ -30,7 +30,7 @@ def _build_dit(config: Mapping[str, Any]) -> nn.Module:
 
     dit = HunyuanVideo15Transformer3DModel.from_config(dict(config))
     for block in dit.transformer_blocks:
-        patch_block(block.attn)
+        patch_attention(block.attn)
     return dit
 
 
@@ -214,21 +214,31 @@ _DIT_LAYERS = Quantizable(
 PARTS = {
     "dit": Part(
         DIT,
+        "denoiser",
         "transformer",
         _dit_from_file,
         _dit_spec,
         (names.host, names.repackaged, names.tencent, WeightSlice),
-        _DIT_LAYERS,
+        quantizable=_DIT_LAYERS,
+        block_lists=("transformer_blocks",),
     ),
-    "text_encoder": Part(QWEN, "text_encoder", _qwen_from_file, _qwen_from_folder, (), QWEN_LAYERS),
-    "glyph_encoder": Part(BYT5, "text_encoder_2", _byt5_from_file, _byt5_spec),
-    "vision_encoder": Part(SIGLIP, "image_encoder", _siglip_from_file, _siglip_spec),
+    "text_encoder": Part(
+        QWEN,
+        "text encoder",
+        "text_encoder",
+        _qwen_from_file,
+        _qwen_from_folder,
+        quantizable=QWEN_LAYERS,
+        block_lists=("layers",),
+    ),
+    "glyph_encoder": Part(BYT5, "text encoder", "text_encoder_2", _byt5_from_file, _byt5_spec),
+    "vision_encoder": Part(SIGLIP, "vision encoder", "image_encoder", _siglip_from_file, _siglip_spec),
     "vae": Part(
         VAE,
+        "VAE",
         "vae",
         _vae_from_file,
         lambda weights, config: NetworkSpec(VAE, weights, _build_vae, config),
-        (),
-        VAE_LAYERS,
+        quantizable=VAE_LAYERS,
     ),
 }

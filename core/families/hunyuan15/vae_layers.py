@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
+from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -22,15 +22,16 @@ def use_lean_attention(vae: Any) -> None:
 def _attend_to_the_past(block: Any, x: Tensor) -> Tensor:
     normed = block.norm(x)
     q, k, v = (
-        project(normed).flatten(2).transpose(1, 2).unsqueeze(1).contiguous()
+        rearrange(project(normed), "b c f h w -> b 1 (f h w) c").contiguous()
         for project in (block.to_q, block.to_k, block.to_v)
     )
-    area = x.shape[-2] * x.shape[-1]
+    height, width = x.shape[-2:]
+    area = height * width
     frames = [
         functional.scaled_dot_product_attention(q[:, :, end - area : end], k[:, :, :end], v[:, :, :end])
         for end in range(area, q.shape[2] + 1, area)
     ]
-    return x + block.proj_out(torch.cat(frames, dim=2).squeeze(1).transpose(1, 2).reshape(x.shape))
+    return x + block.proj_out(rearrange(frames, "f b 1 (h w) c -> b c f h w", h=height))
 
 
 def _convolve_in_patches(layer: Any, x: Tensor) -> Tensor:

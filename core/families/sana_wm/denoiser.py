@@ -93,8 +93,8 @@ class Dit:
         if self._loaded.reference:
             report.not_engaged["fast GDN scans"] = "the speed tier is off, so the plain reference ran"
             return
-        for outcome in self._net.gdn_scan.outcomes():
-            if outcome.how:
-                report.engaged[outcome.name] = outcome.how
-            if outcome.why_not:
-                report.not_engaged[outcome.name] = outcome.why_not
+        for status in self._net.gdn_scan.statuses():
+            if status.how:
+                report.engaged[status.name] = status.how
+            if status.why_not:
+                report.not_engaged[status.name] = status.why_not

@@ -17,7 +17,8 @@ from ...weights.spec import NetworkSpec
 from . import latents
 from .footprint import dit_footprint
 from .parts import folders
-from .parts.dit import DIFFUSERS_CLASS, PARTS, REFINER_ROLES, REFINER_TEXT_ROLES, check_fit
+from .parts.dit import DIFFUSERS_CLASS
+from .parts.roles import PARTS, REFINER_ROLES, REFINER_TEXT_ROLES, check_fit
 from .prompt import encode_prompt
 
 

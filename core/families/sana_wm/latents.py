@@ -9,7 +9,7 @@ from ...errors import KilnError
 
 
 def statistics(vae: Any) -> tuple[Tensor, Tensor]:
-    """Mean and deviation per channel, in fp32. A Blueprint's skeleton has them too."""
+    """Mean and deviation per channel, in fp32. A NetworkSpec's skeleton has them too."""
     return vae.latents_mean, vae.latents_std / vae.config.scaling_factor
 
 

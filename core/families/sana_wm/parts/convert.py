@@ -11,7 +11,7 @@ from ....files import replacing
 from ....progress import Progress, silent
 from ....weights.checkpoint import Checkpoint
 from ....weights.header import DTYPES, Stored, header_bytes
-from .dit import DIT, PARTS
+from .dit import DIT
 
 MODE_KEY = "framekiln.mode"
 """In a converted file's metadata. No tensor tells a streaming DiT from a bidirectional one."""
@@ -34,9 +34,9 @@ def convert(source: Path, target: Path, progress: Progress = silent, *, dtype: t
         size = tensors[key].numel() * kinds[key].itemsize
         stored[key] = Stored(source, kinds[key], tuple(tensors[key].shape), offset, size)
         offset += size
-    spec = PARTS["dit"].from_file(Checkpoint(source, {key: (entry,) for key, entry in stored.items()}))
+    spec = DIT.from_file(Checkpoint(source, {key: (entry,) for key, entry in stored.items()}))
     if spec is None:
-        raise KilnError(f"{source} does not hold a {DIT}: choose sana_dit/model.pt of the streaming model.")
+        raise KilnError(f"{source} does not hold a {DIT.title}: choose sana_dit/model.pt of the streaming model.")
     _ = spec.skeleton
 
     with replacing(target) as partial, partial.open("wb") as file:

@@ -1,6 +1,5 @@
-"""SANA-WM's networks by role, and how to recognise the DiT and size it from its shapes."""
+"""SANA-WM's DiT: how to recognise it and size it from its shapes."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from ....accel.quantize import Quantizable
@@ -10,14 +9,11 @@ from ....settings.sana_wm import STRIDE
 from ....weights.checkpoint import Checkpoint
 from ....weights.naming import WeightSlice, renamed
 from ....weights.spec import NetworkSpec
-from ...shared import DIT_PREFIXES, check_widths
+from ...shared import DIT_PREFIXES
 from ..denoiser import build_dit
-from . import gemma, refiner, vae
 
-DIT = "SANA-WM DiT"
+_DIT = "SANA-WM DiT"
 DIFFUSERS_CLASS = "SanaWMTransformer3DModel"
-REFINER_TEXT_ROLES = ("refiner_text_encoder", "refiner_connectors")
-REFINER_ROLES = ("refiner", *REFINER_TEXT_ROLES)
 
 _TELLTALE = "blocks.0.attn.q_proj_cam.weight"
 _UNUSED = r"pos_embed$|y_embedder\.y_embedding$|.*\.recall_gate$|(vae|text_encoders)\."
@@ -68,7 +64,7 @@ def _dit_spec(weights: Checkpoint, config: dict[str, Any]) -> NetworkSpec:
                 "use a published SANA-WM model."
             )
     naming = _PUBLISHED_NAMES if "t_embedder.mlp.0.weight" in weights else WeightSlice
-    return NetworkSpec(DIT, weights.without(_UNUSED), build_dit, config, naming)
+    return NetworkSpec(_DIT, weights.without(_UNUSED), build_dit, config, naming)
 
 
 _LARGE_LAYERS = Quantizable(
@@ -77,31 +73,6 @@ _LARGE_LAYERS = Quantizable(
 )
 """Not the gates of the scan, whose error would compound from frame to frame, nor the small depthwise filters."""
 
-PARTS = {
-    "dit": Part(DIT, "transformer", _dit_from_file, _dit_spec, quantizable=_LARGE_LAYERS),
-    "text_encoder": gemma.TEXT_ENCODER,
-    "vae": vae.VAE,
-    "refiner": refiner.REFINER,
-    "refiner_connectors": refiner.CONNECTORS,
-    "refiner_text_encoder": gemma.REFINER_TEXT_ENCODER,
-}
-
-
-def check_fit(specs: Mapping[str, NetworkSpec]) -> None:
-    """Raise if parts that are each complete don't belong together."""
-    links = [
-        ("text_encoder", "hidden_size", "dit", "caption_channels"),
-        ("vae", "latent_channels", "dit", "in_channels"),
-        ("refiner", "in_channels", "dit", "in_channels"),
-        ("refiner_text_encoder", "hidden_size", "refiner_connectors", "caption_channels"),
-        ("refiner_connectors", "caption_channels", "refiner", "caption_channels"),
-    ]
-    check_widths(specs, links)
-    if all(role in specs for role in REFINER_TEXT_ROLES):
-        gemma, connectors = (specs[role] for role in REFINER_TEXT_ROLES)
-        found, needed = gemma.settings.num_hidden_layers, connectors.settings.text_proj_in_factor - 1
-        if found != needed:
-            raise KilnError(
-                f"{gemma.checkpoint.path} has {found} layers, but {connectors.checkpoint.path} reads {needed}: "
-                "choose the Gemma-3 that belongs to this refiner."
-            )
+DIT = Part(
+    _DIT, "denoiser", "transformer", _dit_from_file, _dit_spec, quantizable=_LARGE_LAYERS, block_lists=("blocks",)
+)

@@ -15,7 +15,8 @@ from ....settings.sana_wm import MODES
 from ....weights.checkpoint import Checkpoint, read_config
 from ....weights.spec import NetworkSpec
 from .convert import MODE_KEY, convert
-from .dit import DIFFUSERS_CLASS, DIT, PARTS, REFINER_ROLES
+from .dit import DIFFUSERS_CLASS, DIT
+from .roles import PARTS, REFINER_ROLES
 
 PICKLE = "sana_dit/model.pt"
 CONVERTED = "sana_dit/model.safetensors"
@@ -88,22 +89,21 @@ def _unusable(part: Part, home: Path, why: str) -> NetworkSpec:
 
 
 def _dit(folder: Path, file: Path | None) -> NetworkSpec:
-    part = PARTS["dit"]
     if file is None:
         if (folder / CONVERTED).is_file():
             file = folder / CONVERTED
-        elif (home := folder / part.subfolder).is_dir():
-            return part.from_folder(Checkpoint.open(home), read_config(home / "config.json"))
+        elif (home := folder / DIT.subfolder).is_dir():
+            return DIT.from_folder(Checkpoint.open(home), read_config(home / "config.json"))
         elif (folder / PICKLE).is_file():
             raise KilnError(
                 f"{folder / PICKLE} is a pickled training checkpoint of SANA-WM, a model for camera paths alone: "
                 "open its folder with Load Model Folder or `framekiln world`, which convert it."
             )
         else:
-            raise KilnError(f"{folder} has neither {part.subfolder} nor {PICKLE}: download the whole folder.")
-    if spec := part.from_file(Checkpoint.open(file)):
+            raise KilnError(f"{folder} has neither {DIT.subfolder} nor {PICKLE}: download the whole folder.")
+    if spec := DIT.from_file(Checkpoint.open(file)):
         return spec
-    raise KilnError(f"{file} does not hold a {DIT}: delete it and convert {PICKLE} again.")
+    raise KilnError(f"{file} does not hold a {DIT.title}: delete it and convert {PICKLE} again.")
 
 
 def find_tokenizers(specs: Mapping[str, NetworkSpec], parents: Sequence[Path] = ()) -> dict[str, TokenizerFolder]:

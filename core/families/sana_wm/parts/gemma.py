@@ -73,8 +73,20 @@ def _from_folder(file: Checkpoint, config: dict[str, Any], *, gemma3: bool) -> N
 
 
 TEXT_ENCODER = Part(
-    _GEMMA2, "text_encoder", _gemma2_from_file, partial(_from_folder, gemma3=False), quantizable=QWEN_LAYERS
+    _GEMMA2,
+    "text encoder",
+    "text_encoder",
+    _gemma2_from_file,
+    partial(_from_folder, gemma3=False),
+    quantizable=QWEN_LAYERS,
+    block_lists=("layers",),
 )
 REFINER_TEXT_ENCODER = Part(
-    _GEMMA3, "refiner/text_encoder", _gemma3_from_file, partial(_from_folder, gemma3=True), quantizable=QWEN_LAYERS
+    _GEMMA3,
+    "text encoder",
+    "refiner/text_encoder",
+    _gemma3_from_file,
+    partial(_from_folder, gemma3=True),
+    quantizable=QWEN_LAYERS,
+    block_lists=("layers",),
 )

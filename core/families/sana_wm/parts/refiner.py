@@ -47,10 +47,10 @@ def _refiner_from_file(file: Checkpoint) -> NetworkSpec | None:
         "caption_channels": file.shape("caption_projection.linear_1.weight")[1],
         "rope_type": "split",
     }
-    return _refiner_blueprint(file, config)
+    return _refiner_spec(file, config)
 
 
-def _refiner_blueprint(weights: Checkpoint, config: dict[str, Any]) -> NetworkSpec:
+def _refiner_spec(weights: Checkpoint, config: dict[str, Any]) -> NetworkSpec:
     return NetworkSpec(_REFINER, weights.without(_AUDIO), _build_refiner, config)
 
 
@@ -82,14 +82,28 @@ def _connectors_from_file(file: Checkpoint) -> NetworkSpec | None:
         "video_connector_num_learnable_registers": registers,
         "rope_type": "split",
     }
-    return _connectors_blueprint(file, config)
+    return _connectors_spec(file, config)
 
 
-def _connectors_blueprint(weights: Checkpoint, config: dict[str, Any]) -> NetworkSpec:
+def _connectors_spec(weights: Checkpoint, config: dict[str, Any]) -> NetworkSpec:
     return NetworkSpec(_CONNECTORS, weights.without(_AUDIO), _build_connectors, config)
 
 
-REFINER = Part(_REFINER, "refiner/transformer", _refiner_from_file, _refiner_blueprint, quantizable=_REFINER_LAYERS)
+REFINER = Part(
+    _REFINER,
+    "refiner",
+    "refiner/transformer",
+    _refiner_from_file,
+    _refiner_spec,
+    quantizable=_REFINER_LAYERS,
+    block_lists=("transformer_blocks",),
+)
 CONNECTORS = Part(
-    _CONNECTORS, "refiner/connectors", _connectors_from_file, _connectors_blueprint, quantizable=_CONNECTOR_LAYERS
+    _CONNECTORS,
+    "text encoder",
+    "refiner/connectors",
+    _connectors_from_file,
+    _connectors_spec,
+    quantizable=_CONNECTOR_LAYERS,
+    block_lists=("video_connector.transformer_blocks",),
 )

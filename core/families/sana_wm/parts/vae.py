@@ -31,7 +31,7 @@ def _build_vae(config: Mapping[str, Any]) -> nn.Module:
     if vae.config.timestep_conditioning or vae.config.patch_size * 2 ** len(vae.decoder.up_blocks) != CELL:
         raise ValueError(f"SANA-WM's VAE takes no timestep and has cells of {CELL} pixels")
     for name in _STATISTICS:
-        getattr(vae, name).copy_(torch.tensor(config[name]))
+        vae.register_buffer(name, torch.tensor(config[name]), persistent=False)
     return vae
 
 
@@ -54,7 +54,7 @@ def _vae_from_file(file: Checkpoint) -> NetworkSpec | None:
     for naming in namings:
         weights = file.find(naming("encoder.down_blocks.3.downsamplers.0.conv.conv.weight").key, VAE_PREFIXES)
         if weights and any(name in weights for name in ("latents_mean", _STATISTICS["latents_mean"])):
-            return _vae_blueprint(weights, _vae_config(weights, naming), naming)
+            return _vae_spec(weights, _vae_config(weights, naming), naming)
     return None
 
 
@@ -78,8 +78,8 @@ def _vae_config(weights: Checkpoint, naming: Naming) -> dict[str, Any]:
     }
 
 
-def _vae_blueprint(weights: Checkpoint, config: dict[str, Any], naming: Naming = WeightSlice) -> NetworkSpec:
-    """The latent statistics travel in the config: they are no parameters, and have to stay in fp32."""
+def _vae_spec(weights: Checkpoint, config: dict[str, Any], naming: Naming = WeightSlice) -> NetworkSpec:
+    """The latent statistics travel in the config: they are needed before any weights load."""
     statistics = {}
     for name, other in _STATISTICS.items():
         key = other if other in weights else name
@@ -91,4 +91,4 @@ def _vae_blueprint(weights: Checkpoint, config: dict[str, Any], naming: Naming =
     )
 
 
-VAE = Part(_VAE, "vae", _vae_from_file, _vae_blueprint, quantizable=VAE_LAYERS)
+VAE = Part(_VAE, "VAE", "vae", _vae_from_file, _vae_spec, quantizable=VAE_LAYERS)

@@ -1,0 +1,102 @@
+"""Putting a model's part on a device with its LoRAs and accelerators. All but quantization is undone afterwards."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..accel import attention, quantize
+from ..accel.compile import compiled, fused_projections
+from ..accel.hardware import Hardware
+from ..accel.offload import offloaded, spread
+from ..progress import Progress
+from ..report import Report
+from ..settings.accel import AccelSettings
+from ..weights.applying import applied
+from ..weights.lora import Update
+from .base import Family
+from .component import Component
+
+
+@dataclass(frozen=True)
+class DevicePlacement:
+    family: Family
+    settings: AccelSettings
+    hardware: Hardware
+    dtype: torch.dtype
+    report: Report
+    training: bool = False
+
+    def quantization(self, role: str, component: Component) -> quantize.Converter | None:
+        part = self.family.parts[role]
+        if part.quantizable is None:
+            return None
+        by_kind = {"text encoder": self.settings.quantize_text_encoder, "VAE": self.settings.quantize_vae}
+        asked = by_kind.get(part.kind, self.settings.quantize)
+        scheme, why = quantize.choose(asked, part.kind, component.spec, self.hardware, self.dtype)
+        if scheme is None:
+            if why:
+                self.report.not_engaged[f"{role} quantization"] = why
+            return None
+        converter = quantize.Converter(scheme, part.quantizable, self.hardware, self.dtype)
+        arithmetic = "with 8-bit products" if self.rounds_activations(role, converter) else "weights only"
+        self.report.engaged[f"{role} quantization"] = f"{scheme}, {arithmetic} (approximate)"
+        return converter
+
+    def rounds_activations(self, role: str, converter: quantize.Converter | None) -> bool:
+        """Only linear layers can, and a VAE is made of convolutions."""
+        if converter is None or self.training or self.family.parts[role].kind == "VAE":
+            return False
+        return converter.product() is not None
+
+    def offloaded_blocks(self, role: str, net: nn.Module) -> list[nn.Module]:
+        part = self.family.parts[role]
+        blocks = part.blocks(net)
+        if part.kind == "text encoder":
+            return blocks if self.settings.offload_text_encoder else []
+        return [blocks[place] for place in spread(len(blocks), self.settings.offload_blocks)]
+
+    def enter(
+        self,
+        stack: ExitStack,
+        role: str,
+        component: Component,
+        updates: Sequence[Update],
+        progress: Progress,
+        keep: bool,
+    ) -> nn.Module:
+        part = self.family.parts[role]
+        device = self.hardware.device
+        offloading = bool(self.offloaded_blocks(role, component.spec.skeleton))
+        home = torch.device("cpu") if offloading else device
+        converter = self.quantization(role, component)
+        net = stack.enter_context(component.on(home, self.dtype, converter, progress, keep=keep))
+        blocks = part.blocks(net)
+        if part.kind == "denoiser":
+            self._speed_up(stack, net, blocks, plain=not (offloading or updates or self.training))
+        if offloading:  # After compiling, so that the copies stay outside the graphs.
+            waiting = self.offloaded_blocks(role, net)
+            # Pinning rounds each tensor up to a power of two, which a text encoder's few calls don't repay.
+            stack.enter_context(offloaded(net, waiting, device, self.report, pin=part.kind != "text encoder"))
+            self.report.engaged[f"{role} offload"] = f"{len(waiting)} of {len(blocks)} blocks wait in RAM (exact)"
+        stack.enter_context(applied(net, updates, self.dtype, device))
+        return net
+
+    def _speed_up(self, stack: ExitStack, net: nn.Module, blocks: Sequence[nn.Module], plain: bool) -> None:
+        tier = self.settings.tier
+        backend = self.settings.attention
+        if tier == "off" and backend == "auto":
+            backend = "sdpa"
+        if not attention.layers_of(net):
+            if backend not in ("auto", "sdpa"):
+                self.report.not_engaged[f"{backend} attention"] = f"{self.family.title} has attention of its own kind"
+        elif kernel := attention.choose(backend, self.hardware, self.dtype, self.training, self.report):
+            stack.enter_context(attention.installed(net, kernel))
+        if tier == "max" and plain:
+            stack.enter_context(fused_projections(net, self.report))
+        elif tier == "max":
+            self.report.not_engaged["fused QKV"] = "it does not combine with LoRAs, training or offload"
+        if tier in ("compile", "max"):
+            stack.enter_context(compiled(blocks, tier == "max", self.report))
