@@ -14,13 +14,14 @@ from models import DTYPE
 from peers import TOLERANCE
 from PIL import Image
 
-from framekiln.core.cache import encoding
 from framekiln.core.cache.builder import build_cache
 from framekiln.core.cache.index import Cache, index
 from framekiln.core.cache.store import Store
 from framekiln.core.data.load import load_dataset
 from framekiln.core.families.anima import still
 from framekiln.core.families.opening import open_model
+from framekiln.core.model.base import compact
+from framekiln.core.pipeline.encoders import FamilyEncoders
 from framekiln.core.settings.cache import CacheSettings
 from framekiln.core.settings.dataset import DatasetOptions
 
@@ -33,7 +34,7 @@ def text_bytes(folder: Path) -> tuple[int, int]:
     padded |= {name: np.zeros(512, np.int32) for name in ("t5_input_ids", "t5_attn_mask")}
     np.savez(theirs := io.BytesIO(), **padded, caption_dropout_rate=np.float32(0))
     store = Store(folder)
-    store.write("text/one", encoding.compact({"states": torch.randn(TOKENS, 1024), "t5_ids": torch.ones(TOKENS).int()}))
+    store.write("text/one", compact({"states": torch.randn(TOKENS, 1024), "t5_ids": torch.ones(TOKENS).int()}))
     return theirs.tell(), Path(store.path("text/one")).stat().st_size
 
 
@@ -55,7 +56,7 @@ def recheck(folder: Path) -> Cache:
     """All that a second `framekiln cache` does, but for starting Python and importing."""
     model = open_model("tiny-anima")
     dataset = load_dataset(DatasetOptions(folder / "data"), model.media, memo_dir=folder / "cache/probes")
-    return build_cache(model, dataset, folder / "cache", DEVICE)
+    return build_cache(FamilyEncoders(model, DEVICE), dataset, folder / "cache")
 
 
 def fill(folder: Path, items: int) -> None:
@@ -67,7 +68,7 @@ def fill(folder: Path, items: int) -> None:
     time.sleep(2.5)  # The dataset does not trust the times of files that were written moments ago.
     model = open_model("tiny-anima")
     dataset = load_dataset(DatasetOptions(data), model.media, memo_dir=folder / "cache/probes")
-    cache = index(model, dataset, Store(folder / "cache"), CacheSettings(), DEVICE)
+    cache = index(FamilyEncoders(model, DEVICE), dataset, Store(folder / "cache"), CacheSettings())
     for key in cache.needed():
         cache.store.write(key, {"values": torch.zeros(1024)})
     assert recheck(folder).reused == {"latents": items, "text": items}

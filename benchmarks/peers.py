@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from framekiln.core.model.base import Loaded
 from framekiln.core.model.model import Model
+from framekiln.core.pipeline.trainable import FamilyTrainable
 from framekiln.core.settings.train import TrainSettings
-from framekiln.core.train.adapter.adapter import attached
+from framekiln.core.train.adapter.adapter import Adapter
 
 TOLERANCE = 1e-4 if torch.float32 == DTYPE else 5e-2
 """Relative error between two exact paths."""
@@ -27,7 +28,8 @@ def twin_loras(model: Model, loaded: Loaded, stock: Any) -> Iterator[tuple[list[
     stock.add_adapter(LoraConfig(r=RANK, lora_alpha=RANK, target_modules=model.family.lora_layers))
     stock.enable_gradient_checkpointing()
     settings = TrainSettings(rank=RANK, alpha=RANK).filled(model.defaults)
-    with attached(model.family, loaded.nets["dit"], settings, DEVICE) as adapter:
+    adapter = Adapter(FamilyTrainable(model, DEVICE).layers(), settings, DEVICE)
+    with adapter.attached(loaded.nets["dit"]):
         ours, theirs = [], []
         for path, factors in adapter.layers.items():
             layer = stock.get_submodule(path)

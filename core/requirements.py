@@ -9,7 +9,8 @@ from .errors import KilnError
 REQUIREMENTS = Path(__file__).resolve().parents[1] / "requirements.txt"
 MEDIA = ("numpy", "pillow", "av")
 MODELS = ("safetensors", "transformers", "diffusers", "einops")
-TRAINING = (*MEDIA, *MODELS, "accelerate", "peft", "filelock")
+TRAINING = (*MEDIA, "safetensors", "filelock")
+"""With `MODELS` besides for our own families."""
 
 _MODULES = {"pillow": "PIL"}
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..core.settings.declaring import declared
 from ..core.settings.model import VAE_PRECISIONS, VaeOptions
 
 CATEGORY = "framekiln"
@@ -12,6 +13,8 @@ NONE = "none"
 KilnModel = io.Custom("KILN_MODEL")
 KilnDataset = io.Custom("KILN_DATASET")
 KilnCache = io.Custom("KILN_CACHE")
+
+_WIDGETS = {int: io.Int, float: io.Float, bool: io.Boolean, str: io.String}
 
 
 def advanced(kind: Any, name: str, default: Any, tooltip: str, **settings: Any) -> Any:
@@ -22,6 +25,34 @@ def advanced(kind: Any, name: str, default: Any, tooltip: str, **settings: Any) 
 def choice(name: str, options: Any, tooltip: str) -> Any:
     """An advanced list whose first entry is the default."""
     return advanced(io.Combo, name, next(iter(options)), tooltip, options=list(options))
+
+
+def setting_input(settings: type, name: str, shown_as: str = "", **more: Any) -> Any:
+    """The widget of a declared setting. `more` goes to the host."""
+    about = declared(settings)[name]
+    unset = about.default is None
+    details: dict[str, Any] = {"default": about.kind(0) if unset else about.default, "tooltip": about.help}
+    if unset:
+        details["tooltip"] += f" 0 is {about.unset}."
+    if about.choices:
+        return io.Combo.Input(shown_as or name, list(about.choices), **details | more)
+    if about.kind in (int, float):
+        details |= {"min": 0 if unset else about.low, "max": about.high, "step": about.step}
+    if about.kind is float:
+        details |= {"step": about.step or 0.01, "round": False}
+    if name == "seed":
+        details["control_after_generate"] = False
+    return _WIDGETS[about.kind].Input(shown_as or name, **details | more)
+
+
+def advanced_inputs(settings: type, *names: str, shown_as: str = "") -> list[Any]:
+    return [setting_input(settings, name, shown_as, advanced=True, optional=True) for name in names]
+
+
+def take_settings(inputs: dict[str, Any], settings: type) -> dict[str, Any]:
+    """Removes the declared settings from `inputs`. Where a setting may be unset, 0 stands for that."""
+    taken = {name: inputs.pop(name) for name in declared(settings) if name in inputs}
+    return unset_zeros(taken, *(name for name in taken if declared(settings)[name].default is None))
 
 
 def model_input() -> Any:

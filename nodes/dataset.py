@@ -7,43 +7,63 @@ from comfy_api.latest import io
 
 from ..core.errors import KilnError
 from ..core.report import printable
-from ..core.requirements import MEDIA, MODELS
+from ..core.requirements import MEDIA
 from ..core.settings.cache import CacheSettings, default_name
-from ..core.settings.dataset import FRAME_EXTRACTIONS, DatasetOptions, MediaSpec
+from ..core.settings.dataset import DatasetOptions, MediaSpec
 from .common import (
     CATEGORY,
     KilnCache,
     KilnDataset,
     KilnModel,
     advanced,
-    choice,
+    advanced_inputs,
     model_input,
     report_output,
+    setting_input,
+    take_settings,
     take_vae_options,
-    unset_zeros,
     vae_inputs,
 )
 from .host import folders
 from .host.display import shown, to_tensor
-from .host.job import Bar, device_job, job
+from .host.job import Bar, job
+from .models import training_job
+
+ADVANCED_DATASET_INPUTS = (
+    *("batch_size", "frame_extraction", "frame_stride", "frame_sample", "allow_uncaptioned", "shuffle_tags"),
+    *("keep_tags", "tag_dropout", "caption_variants", "flip", "alpha_mask", "validation_split"),
+)
+DATASET_HELP = "A folder or a dataset config under ComfyUI's datasets or input folder, by name or full path."
 
 
-def _cache_folder(source: Path, name: str = "") -> Path:
+def cache_folder(source: Path, name: str = "") -> Path:
     inside = ("latents", "text", "start", "mask", "probes")
     return folders.named(folders.caches(), name.strip() or default_name(source), "cache name", inside)
 
 
-def _load(options: DatasetOptions, spec: MediaSpec, bar: Bar) -> Any:
+def read_dataset(options: DatasetOptions, spec: MediaSpec, bar: Bar) -> Any:
     from ..core.data.load import load_dataset
 
-    memo = _cache_folder(options.source) / "probes"
+    memo = cache_folder(options.source) / "probes"
     return load_dataset(options, spec, roots=folders.data_roots(), memo_dir=memo, progress=bar)
+
+
+def dataset_fingerprint(source: str | None) -> Any:
+    """The host withholds a linked input from a fingerprint. NaN then makes it run the node every time."""
+    if source is None:
+        return float("nan")
+    try:
+        with job(*MEDIA):
+            from ..core.data.load import fingerprint
+
+            return fingerprint(folders.data_path(source), folders.data_roots())
+    except KilnError as error:
+        return str(error)
 
 
 class Dataset(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        where = "A folder or a kohya config under ComfyUI's datasets or input folder, by name or full path."
         return io.Schema(
             node_id="FramekilnDataset",
             display_name="Dataset (Framekiln)",
@@ -51,39 +71,11 @@ class Dataset(io.ComfyNode):
             description="Reads pictures, clips and captions, and shows what would be trained on. Loads no weights.",
             is_output_node=True,
             inputs=[
-                io.String.Input("source", default="", tooltip=where),
-                io.Int.Input(
-                    "resolution",
-                    default=0,
-                    min=0,
-                    max=8192,
-                    step=16,
-                    tooltip="Buckets have the area of this square. 0 is the model's own.",
-                ),
-                io.Int.Input("frames", default=0, min=0, max=4097, tooltip="Clip length, 4n+1. 0 is the model's own."),
-                io.String.Input("trigger_word", default="", tooltip="Goes first in every caption."),
+                io.String.Input("source", default="", tooltip=DATASET_HELP),
+                *(setting_input(DatasetOptions, name) for name in ("resolution", "frames", "trigger_word")),
                 KilnModel.Input("model", optional=True, tooltip="Lets this preview use the model's own sizes."),
-                advanced(io.Int, "batch_size", 1, "Items per batch.", min=1, max=1024),
-                choice("frame_extraction", FRAME_EXTRACTIONS, "Which windows of a clip are used, as in musubi-tuner."),
-                advanced(io.Int, "frame_stride", 1, "Frames between windows, for slide.", min=1, max=10000),
-                advanced(io.Int, "frame_sample", 1, "Windows per clip, for uniform.", min=1, max=10000),
-                advanced(io.Boolean, "allow_uncaptioned", False, "Go on even if no file has a caption."),
-                advanced(io.Boolean, "shuffle_tags", False, "Shuffle comma-separated tags."),
-                advanced(io.Int, "keep_tags", 0, "Leading tags that are never shuffled or dropped.", min=0, max=1000),
-                advanced(io.Float, "tag_dropout", 0.0, "The chance that a tag is left out.", min=0, max=1, step=0.01),
-                advanced(io.Int, "caption_variants", 8, "Captions cached per item when they vary.", min=1, max=256),
-                advanced(io.Boolean, "flip", False, "Also train on mirror images."),
-                advanced(io.Boolean, "alpha_mask", False, "Weight the loss by each picture's alpha."),
-                advanced(
-                    io.Float,
-                    "validation_split",
-                    0.0,
-                    "The share held out for a validation loss.",
-                    min=0,
-                    max=0.9,
-                    step=0.01,
-                ),
-                advanced(io.Int, "dataset_seed", 0, "For caption variants and the split.", min=0, max=2**31),
+                *advanced_inputs(DatasetOptions, *ADVANCED_DATASET_INPUTS),
+                *advanced_inputs(DatasetOptions, "seed", shown_as="dataset_seed"),
             ],
             outputs=[
                 KilnDataset.Output(display_name="dataset"),
@@ -94,16 +86,7 @@ class Dataset(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, source: str | None = None, **others: Any) -> Any:
-        """The host withholds a linked input here. NaN then makes it run the node every time."""
-        if source is None:
-            return float("nan")
-        try:
-            with job(*MEDIA):
-                from ..core.data.load import fingerprint
-
-                return fingerprint(folders.data_path(source), folders.data_roots())
-        except KilnError as error:
-            return str(error)
+        return dataset_fingerprint(source)
 
     @classmethod
     def execute(cls, source: str, model: Any = None, dataset_seed: int = 0, **inputs: Any) -> io.NodeOutput:
@@ -113,9 +96,10 @@ class Dataset(io.ComfyNode):
 
             if model:
                 model.family.require_training()
-            inputs = unset_zeros(inputs, "resolution", "frames")
-            options = DatasetOptions(folders.data_path(source), seed=dataset_seed, **inputs)
-            dataset = _load(options, model.media if model else MediaSpec(1024, video=True), bar)
+            options = DatasetOptions(
+                folders.data_path(source), seed=dataset_seed, **take_settings(inputs, DatasetOptions)
+            )
+            dataset = read_dataset(options, model.media if model else MediaSpec(1024, video=True), bar)
             sheet, report = to_tensor([contact_sheet(dataset, progress=bar)]), describe(dataset)
         if model is None and options.resolution is None:
             report += "\nNo model is connected, so this shows stand-in sizes; Build Cache uses the model's own."
@@ -149,12 +133,13 @@ class BuildCache(io.ComfyNode):
     def execute(cls, model: Any, dataset: Any, cache_name: str = "", **inputs: Any) -> io.NodeOutput:
         switches = [inputs.get(name, False) for name in ("start_frames", "import_kohya", "prune")]
         settings = CacheSettings(take_vae_options(inputs), *switches)
-        with device_job(*MEDIA, *MODELS) as (device, bar):
+        with training_job(model, settings.vae) as (trainable, bar):
             from ..core.cache.builder import build_cache
             from ..core.data.report import describe
 
-            folder, used = _cache_folder(dataset.options.source, cache_name), _load(dataset.options, model.media, bar)
-            cache = build_cache(model, used, folder, device, settings, roots=folders.data_roots(), progress=bar)
+            folder = cache_folder(dataset.options.source, cache_name)
+            used = read_dataset(dataset.options, trainable.encoders.media, bar)
+            cache = build_cache(trainable.encoders, used, folder, settings, roots=folders.data_roots(), progress=bar)
             report = cache.describe() + ("" if used == dataset else f"\n\nFor {model.name}: {describe(used)}")
         return io.NodeOutput(cache, printable(report), ui=shown(report))
 
@@ -187,9 +172,9 @@ class CheckCache(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, cache: Any, **stages: bool) -> io.NodeOutput:
-        with device_job(*MEDIA, *MODELS) as (device, bar):
+        with training_job(model, cache.settings.vae) as (trainable, bar):
             from ..core.cache.check import check_cache
 
-            verdict = check_cache(model, cache, device, [name for name, wanted in stages.items() if wanted], bar)
+            verdict = check_cache(trainable.encoders, cache, [name for name, wanted in stages.items() if wanted], bar)
         sheet, report = to_tensor([verdict.sheet]), verdict.describe()
         return io.NodeOutput(sheet, printable(report), ui=shown(report, sheet, passed=[verdict.passed]))

@@ -14,15 +14,13 @@ from typing import Any
 
 import torch
 from comfy_server import COMFYUI, Server, node
-from kit import CPU, cached, pictures
+from kit import CPU, cached, pictures, training
 from stock_files import random_layout
 
 from framekiln.core.families.opening import open_model
-from framekiln.core.report import Report
 from framekiln.core.sample.sampler import sample
 from framekiln.core.settings.request import Request
 from framekiln.core.settings.train import TrainSettings
-from framekiln.core.train.loop import train
 from framekiln.core.train.run.folder import Run
 
 PROMPT = "a red circle"
@@ -51,7 +49,7 @@ def ours(base: Path, dit: Path, others: dict[str, Path]) -> tuple[list[Any], dic
     cache = cached(model, pictures(base / "data", 2, (256, 256)), base / "cache", resolution=256)
     figures["cache_seconds"] = time.perf_counter() - began
     run = Run(base / "output/loras/full")
-    events = list(train(model, cache, TrainSettings(steps=2, learning_rate=1e-3), run, CPU, Report()))
+    events = list(training(model, cache, TrainSettings(steps=2, learning_rate=1e-3), run))
     figures["step_seconds"] = [event["seconds"] for event in events if event["event"] == "step"]
     figures["peak_ram_gb"] = resident_bytes("VmHWM") / 1e9
     request = Request(PROMPT, width=256, height=256, steps=1, cfg=1)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..model.base import Tensors
+from .encoders import Tensors
 from .index import Cache, CacheEntry
 
 
@@ -53,11 +53,13 @@ class BatchReader:
                 every = item.caption_dropout_every
                 rate = dropout if item.caption_dropout is None else item.caption_dropout
                 text = self._cache.empty_text if luck < rate or (every and (epoch + 1) % every == 0) else text
-            latent = self._entry(entry.latents[flip])["latent"]
+            beside = dict(self._entry(entry.latents[flip]))
+            latent = beside.pop("latent")
             mask = self._entry(entry.masks[flip])["weights"] if entry.masks else torch.ones(latent.shape[-2:])
             latents.append(latent.float())
             weights.append(mask[None, None] * item.loss_weight)
-            conditions.append(self._entry(text) | (self._entry(entry.starts[flip]) if entry.starts else {}))
+            start = self._entry(entry.starts[flip]) if entry.starts else {}
+            conditions.append(self._entry(text) | beside | start)
         paths = tuple(entry.item.path for entry in entries)
         return Batch(paths, torch.stack(latents), tuple(conditions), torch.stack(weights))
 

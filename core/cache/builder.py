@@ -1,37 +1,30 @@
 """Encoding what a cache lacks. An encoder loads only if it has work, and is dropped afterwards."""
 
-from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from ..data.types import Dataset
 from ..errors import KilnError
-from ..model.base import Loaded, Tensors
-from ..model.memory import with_room_for_text
-from ..model.model import Model
 from ..paths import ANYWHERE, Roots
 from ..progress import Progress, silent
 from ..report import Report
 from ..settings.cache import CacheSettings
-from ..settings.model import VaeOptions
 from ..threads import prefetched
-from . import encoding
+from .encoders import Encoders, Tensors
 from .foreign import import_entries
 from .index import Cache, index
 from .pending import PendingEntry, missing
+from .pixels import item_pixels, mask_entry
 from .store import KINDS, Store
 
 _DECODED_AHEAD_BYTES = 1 << 28
 
 
 def build_cache(
-    model: Model,
+    encoders: Encoders,
     dataset: Dataset,
     folder: Path,
-    device: torch.device,
     settings: CacheSettings | None = None,
     *,
     roots: Roots = ANYWHERE,
@@ -39,77 +32,74 @@ def build_cache(
     share: tuple[int, int] = (0, 1),
 ) -> Cache:
     """`share` is (rank, ranks): each of several builders makes only its own part of what is missing."""
-    settings, family = settings or CacheSettings(), model.family
-    family.require_training()
-    if settings.start_frames and not family.start_roles:
-        raise KilnError(f"{family.title} takes no start image: choose the text task instead of image-to-video.")
-    model.check(["vae", *family.text_roles, *(family.start_roles if settings.start_frames else ())])
+    settings = settings or CacheSettings()
+    encoders.check(settings.kinds)
     for kind in KINDS:
         roots.check(folder / kind)
-    cache = index(model, dataset, Store(folder), settings, device)
-    jobs = [job for job in missing(cache, progress) if int(job.key[-8:], 16) % share[1] == share[0]]
-    imported, notes = import_entries(model, cache, jobs, roots, progress) if settings.import_foreign else (set(), [])
-    todo = {kind: [job for job in jobs if job.kind == kind and job.key not in imported] for kind in KINDS}
+    cache = index(encoders, dataset, Store(folder), settings)
+    pending = [entry for entry in missing(cache, progress) if int(entry.key[-8:], 16) % share[1] == share[0]]
+    imported, notes = set[str](), list[str]()
+    if settings.import_foreign:
+        imported, notes = import_entries(encoders, cache, pending, roots, progress)
+    todo = {kind: [entry for entry in pending if entry.kind == kind and entry.key not in imported] for kind in KINDS}
 
     report = Report()
-    _encode_texts(model, cache, todo["text"], device, progress, report)
-    _encode_pixels(model, cache, todo["latents"], ["vae"], encoding.latent_entry, device, progress, report)
-    _encode_pixels(model, cache, todo["start"], family.start_roles, encoding.start_entry, device, progress, report)
-    for done, job in enumerate(todo["mask"]):
+    _encode_texts(encoders, cache, todo["text"], progress, report)
+    _encode_pixels(encoders, cache, todo["latents"], progress, report)
+    _encode_pixels(encoders, cache, todo["start"], progress, report)
+    for done, entry in enumerate(todo["mask"]):
         progress("Reading masks", done, len(todo["mask"]))
-        assert job.item
-        cache.store.write(job.key, encoding.mask_entry(model, job.item, job.flipped))
+        assert entry.item
+        cache.store.write(entry.key, mask_entry(encoders, entry.item, entry.flipped))
     if settings.prune:
         files, size = cache.store.prune(set(cache.needed()))
         notes.append(f"Pruned {files} unused files ({size / 1e6:,.1f} MB).")
-    return _counted(replace(cache, notes=(*notes, *report.lines())), {job.key for job in jobs} - imported, imported)
+    encoded = {entry.key for entry in pending} - imported
+    return _counted(replace(cache, notes=(*notes, *report.lines())), encoded, imported)
 
 
 def _encode_texts(
-    model: Model, cache: Cache, jobs: list[PendingEntry], device: torch.device, progress: Progress, report: Report
+    encoders: Encoders, cache: Cache, pending: list[PendingEntry], progress: Progress, report: Report
 ) -> None:
-    if jobs:
-        model = with_room_for_text(model, device)
-        with model.use(model.family.text_roles, device, progress, keep=False, report=report) as loaded:
-            for done, job in enumerate(jobs):
-                progress("Encoding captions", done, len(jobs))
-                _store(cache, job, encoding.text_entry(model, loaded, job.text), "text encoder")
+    if not pending:
+        return
+    with encoders.encoder("text", progress, report) as encode:
+        for done, entry in enumerate(pending):
+            progress("Encoding captions", done, len(pending))
+            try:
+                tensors = encode(entry.text)
+            except KilnError as error:
+                if entry.item is None:
+                    raise
+                raise KilnError(f"The caption of {entry.item.path} cannot be used. {error}") from error
+            _store(cache, entry, tensors, "text encoder")
 
 
 def _encode_pixels(
-    model: Model,
-    cache: Cache,
-    jobs: list[PendingEntry],
-    roles: Sequence[str],
-    entry: Callable[[Model, Loaded, torch.Tensor, VaeOptions], Tensors],
-    device: torch.device,
-    progress: Progress,
-    report: Report,
+    encoders: Encoders, cache: Cache, pending: list[PendingEntry], progress: Progress, report: Report
 ) -> None:
-    if not jobs:
+    if not pending:
         return
-    options = cache.settings.vae
-    # Largest first, so that running out of memory happens at once.
-    work = [(job, replace(job.item, frames=1) if job.kind == "start" else job.item) for job in jobs if job.item]
-    sizes = {job.key: 3 * item.frames * item.bucket[0] * item.bucket[1] for job, item in work}
-    work.sort(key=lambda pair: -sizes[pair[0].key])
+    kind = pending[0].kind
+    work = [
+        (entry, replace(entry.item, frames=1) if kind == "start" else entry.item) for entry in pending if entry.item
+    ]
+    sizes = {entry.key: 3 * item.frames * item.bucket[0] * item.bucket[1] for entry, item in work}
+    work.sort(key=lambda pair: -sizes[pair[0].key])  # Largest first, so that running out of memory happens at once.
     ahead = max(1, min(4, _DECODED_AHEAD_BYTES // max(sizes.values())))
-    decoded = prefetched(lambda pair: (pair[0], encoding.item_pixels(pair[1], pair[0].flipped)), work, ahead)
-    with (
-        closing(decoded),
-        model.use(roles, device, progress, precision=options.precision, keep=False, report=report) as loaded,
-    ):
-        for done, (job, pixels) in enumerate(decoded):
-            progress("Encoding start frames" if job.kind == "start" else "Encoding latents", done, len(work))
-            _store(cache, job, entry(model, loaded, pixels, options), "VAE")
+    decoded = prefetched(lambda pair: (pair[0], item_pixels(pair[1], pair[0].flipped)), work, ahead)
+    with closing(decoded), encoders.encoder(kind, progress, report) as encode:
+        for done, (entry, pixels) in enumerate(decoded):
+            progress("Encoding start frames" if kind == "start" else "Encoding latents", done, len(work))
+            _store(cache, entry, encode(pixels), "VAE")
 
 
-def _store(cache: Cache, job: PendingEntry, tensors: Tensors, encoder: str) -> None:
+def _store(cache: Cache, entry: PendingEntry, tensors: Tensors, encoder: str) -> None:
     try:
-        cache.store.write(job.key, tensors)
+        cache.store.write(entry.key, tensors)
     except FloatingPointError:
         raise KilnError(
-            f"The {encoder} gave NaN or infinite values for {job.item.path if job.item else 'the empty caption'}, "
+            f"The {encoder} gave NaN or infinite values for {entry.item.path if entry.item else 'the empty caption'}, "
             f"so nothing was stored for it: set its precision to fp32, or download the {encoder} again."
         ) from None
 

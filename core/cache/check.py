@@ -14,13 +14,12 @@ from torch import Tensor
 from ..data.batches import plan_batches
 from ..errors import KilnError
 from ..media.charts import labelled_rows, to_image
-from ..model import vae
-from ..model.base import Tensors
-from ..model.model import Model
 from ..progress import Progress, silent
-from . import encoding
+from ..report import Report
 from .batch import BatchReader
+from .encoders import Encoders, Tensors
 from .index import Cache
+from .pixels import item_pixels
 from .store import Store
 
 STAGES = ("latents", "text", "batch")
@@ -62,10 +61,10 @@ class Verdict:
 
 
 def check_cache(
-    model: Model, cache: Cache, device: torch.device, stages: Collection[str] = STAGES, progress: Progress = silent
+    encoders: Encoders, cache: Cache, stages: Collection[str] = STAGES, progress: Progress = silent
 ) -> Verdict:
     """Changes no entry."""
-    checker = _Checker(model, cache, device, progress)
+    checker = _Checker(encoders, cache, progress)
     checks: dict[str, Callable[[CheckResult], None]] = {
         "latents": checker.latents,
         "text": checker.text,
@@ -80,13 +79,15 @@ def check_cache(
 
 
 class _Checker:
-    def __init__(self, model: Model, cache: Cache, device: torch.device, progress: Progress) -> None:
-        self.model, self.cache, self.device, self.progress = model, cache, device, progress
+    def __init__(self, encoders: Encoders, cache: Cache, progress: Progress) -> None:
+        self.encoders = encoders
+        self.cache = cache
+        self.progress = progress
         self.sources: list[Image.Image] = []
         self.decoded: list[Image.Image] = []
 
     def latents(self, stage: CheckResult) -> None:
-        model, options, sound = self.model, self.cache.settings.vae, []
+        sound = []
         for done, entry in enumerate(self.cache.entries):
             self.progress("Checking latents", done, len(self.cache.entries))
             keys = (*entry.latents, *entry.starts, *entry.masks)
@@ -94,22 +95,23 @@ class _Checker:
                 sound.append(entry)
         if not sound:
             return
-        scores, sample = [], _spread(sound)
-        with model.use(["vae"], self.device, self.progress, precision=options.precision, keep=False) as loaded:
-            for done, entry in enumerate(sample):
-                self.progress("Decoding latents", done, len(sample))
-                name, pixels = entry.item.path.name, encoding.item_pixels(entry.item, False)
-                low, high = (bound.item() for bound in vae.to_signed(pixels).aminmax())
-                if not -1 <= low <= high <= 1:
-                    stage.problems.append(f"{name}: its pixels span {low:g} to {high:g}, outside -1 to 1.")
-                elif low == high:
+        comparable = []
+        with self.encoders.encoder("latents", self.progress, Report()) as encode:
+            for entry in _spread(sound):
+                name, pixels = entry.item.path.name, item_pixels(entry.item, False)
+                if pixels.min() == pixels.max():
                     stage.facts.append(f"{name} is one flat shade.")
-                stored = self.cache.store.read(entry.latents[0])
-                if self._compare(stage, name, stored, encoding.latent_entry(model, loaded, pixels, options)):
-                    decoded, source = vae.decode(model, loaded, stored["latent"][None], options), pixels / 255
-                    scores.append(-10 * (decoded - source).square().mean().clamp_min(1e-10).log10().item())
-                    self.sources.append(to_image(source[len(source) // 2]))
-                    self.decoded.append(to_image(decoded[len(source) // 2].nan_to_num()))
+                if self._compare(stage, name, self.cache.store.read(entry.latents[0]), encode(pixels)):
+                    comparable.append(entry)
+        scores = []
+        with self.encoders.decoder(self.progress) as decode:
+            for done, entry in enumerate(comparable):
+                self.progress("Decoding latents", done, len(comparable))
+                decoded = decode(self.cache.store.read(entry.latents[0])["latent"])
+                source = item_pixels(entry.item, False)[: len(decoded)] / 255
+                scores.append(-10 * (decoded[: len(source)] - source).square().mean().clamp_min(1e-10).log10().item())
+                self.sources.append(to_image(source[len(source) // 2]))
+                self.decoded.append(to_image(decoded[len(source) // 2].nan_to_num()))
         if scores:
             stage.facts.append(
                 f"{len(scores)} decoded, at {min(scores):.1f} to {max(scores):.1f} dB PSNR to their sources."
@@ -124,34 +126,32 @@ class _Checker:
         for done, (key, (text, name)) in enumerate(texts.items()):
             self.progress("Checking text", done, len(texts))
             if tensors := self._read(stage, key, name):
-                if any(name.endswith("ids") and ids.is_floating_point() for name, ids in tensors.items()):
-                    stage.problems.append(f"{name}: its token ids are not integers.")
-                elif not all(map(len, tensors.values())):
-                    stage.problems.append(f"{name}: it has no tokens.")
-                else:
+                try:
+                    lengths.append(self.encoders.token_count(tensors))
                     sound.append((key, text, name))
-                    lengths.append(max(map(len, tensors.values())))
+                except ValueError as problem:
+                    stage.problems.append(f"{name}: {problem}.")
         if not sound:
             return
-        with self.model.use(self.model.family.text_roles, self.device, self.progress, keep=False) as loaded:
+        with self.encoders.encoder("text", self.progress, Report()) as encode:
             for key, text, name in _spread(sound):
-                self._compare(stage, name, self.cache.store.read(key), encoding.text_entry(self.model, loaded, text))
+                self._compare(stage, name, self.cache.store.read(key), encode(text))
         stage.facts.append(f"{len(sound)} captions of {min(lengths)} to {max(lengths)} tokens, the empty one included.")
 
     def batch(self, stage: CheckResult) -> None:
         entries = self.cache.entries
         chosen = [entries[index] for index in max(plan_batches([entry.item for entry in entries], 0, 0), key=len)]
-        item, family = chosen[0].item, self.model.family
+        item = chosen[0].item
         try:
-            batch = BatchReader(self.cache).read(chosen, random.Random(0)).to(self.device)
+            batch = BatchReader(self.cache).read(chosen, random.Random(0))
         except (KilnError, RuntimeError, KeyError) as error:
             stage.problems.append(f"The batch with {item.path.name} could not be built: {error}")
             return
-        shape = (len(chosen), *family.latent_shape(self.model.spec("vae"), item.frames, *item.bucket[::-1]))
+        shape = (len(chosen), *self.encoders.latent_shape(item.frames, *item.bucket[::-1]))
         if batch.latents.shape != shape:
             stage.problems.append(f"{item.path.name}: latents are {list(batch.latents.shape)}, not {list(shape)}.")
         for path, condition, weights in zip(batch.paths, batch.conditions, batch.weights, strict=True):
-            for name, width in family.condition_widths(self.model.specs).items():
+            for name, width in self.encoders.condition_widths().items():
                 if name in condition and condition[name].shape[1:] != (width,):
                     stage.problems.append(
                         f"{path.name}: its {name} are {list(condition[name].shape)}, not {width} wide."

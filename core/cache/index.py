@@ -2,16 +2,13 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-
-import torch
 
 from ..data.pixels import mask_key, pixel_key
 from ..data.types import Dataset, Item
-from ..model import vae
-from ..model.model import Model
 from ..settings.cache import CacheSettings
+from .encoders import Encoders
 from .store import Store, key_for
 
 
@@ -64,18 +61,21 @@ class Cache:
         return "\n".join([*lines, *self.notes])
 
 
-def index(model: Model, dataset: Dataset, store: Store, settings: CacheSettings, device: torch.device) -> Cache:
-    """Loads no weights. Tiling changes a latent only if the picture is larger than a tile."""
-    family, tile = model.family, vae.resolved(model, settings.vae).tile or 0
-    pixel_encoder = model.identity(["vae"]), model.arithmetic(["vae"], device, settings.vae.precision)
-    text_encoder = model.identity(family.text_roles), model.arithmetic(family.text_roles, device)
-    start_encoder = model.identity(family.start_roles) if settings.start_frames else None
-    entries = []
-    for item in dataset.items:
-        flips, pixels, mask = range(1 + item.flip), pixel_key(item), mask_key(item)
-        latents = tuple(key_for("latents", pixels, f, pixel_encoder, tile * (max(item.bucket) > tile)) for f in flips)
-        texts = tuple(key_for("text", text, text_encoder) for text in item.variants)
-        starts = tuple(key_for("start", latent, start_encoder) for latent in latents) if start_encoder else ()
-        masks = tuple(key_for("mask", mask, family.name, flip) for flip in flips) if mask else ()
-        entries.append(CacheEntry(item, latents, texts, starts, masks))
-    return Cache(store, dataset, settings, tuple(entries), key_for("text", "", text_encoder))
+def index(encoders: Encoders, dataset: Dataset, store: Store, settings: CacheSettings) -> Cache:
+    """Loads no weights."""
+    identities = {kind: encoders.identity(kind) for kind in settings.kinds}
+    entries = tuple(_entry(item, identities, encoders.tile) for item in dataset.items)
+    return Cache(store, dataset, settings, entries, key_for("text", "", identities["text"]))
+
+
+def _entry(item: Item, identities: dict[str, object], tile: int) -> CacheEntry:
+    flips = range(2 if item.flip else 1)
+    pixels = pixel_key(item)
+    tiling = tile if max(item.bucket) > tile else 0  # Tiling changes only the latent of a picture larger than a tile.
+    latents = tuple(key_for("latents", pixels, flip, identities["latents"], tiling) for flip in flips)
+    entry = CacheEntry(item, latents, tuple(key_for("text", text, identities["text"]) for text in item.variants))
+    if "start" in identities:
+        entry = replace(entry, starts=tuple(key_for("start", latent, identities["start"]) for latent in latents))
+    if mask := mask_key(item):
+        entry = replace(entry, masks=tuple(key_for("mask", mask, identities["mask"], flip) for flip in flips))
+    return entry

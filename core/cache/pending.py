@@ -21,8 +21,8 @@ class PendingEntry:
 
 
 def missing(cache: Cache, progress: Progress) -> list[PendingEntry]:
-    """One job per absent or damaged entry, however many items share it."""
-    jobs = [] if cache.store.has(cache.empty_text) else [PendingEntry(cache.empty_text, None)]
+    """One per absent or damaged entry, however many items share it."""
+    pending = [] if cache.store.has(cache.empty_text) else [PendingEntry(cache.empty_text, None)]
     seen = {cache.empty_text}
 
     def absent(key: str) -> bool:
@@ -34,11 +34,11 @@ def missing(cache: Cache, progress: Progress) -> list[PendingEntry]:
         if done % 256 == 0:
             progress("Checking the cache", done, len(cache.entries))
         item = entry.item
-        jobs += [
+        pending += [
             PendingEntry(key, item, text=text)
             for key, text in zip(entry.texts, item.variants, strict=True)
             if absent(key)
         ]
         for keys in (entry.latents, entry.starts, entry.masks):
-            jobs += [PendingEntry(key, item, flipped=bool(flip)) for flip, key in enumerate(keys) if absent(key)]
-    return jobs
+            pending += [PendingEntry(key, item, flipped=bool(flip)) for flip, key in enumerate(keys) if absent(key)]
+    return pending

@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..data.types import Dataset
 from ..progress import Progress
 from ..requirements import require
+from ..settings.dataset import MediaSpec
 from . import options
 from .display import Bars, CommandResult
 
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     import torch
 
     from ..cache.index import Cache
-    from ..model.model import Model
     from ..train.ranks import Ranks
 
 
@@ -26,9 +27,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
-    with launched(args, progress) as job:
-        cache = build(args, options.runnable_model(args), job)
-    return CommandResult(cache.describe(), as_json(cache)) if job.ranks.is_main else CommandResult("", {})
+    with launched(args, progress) as launch:
+        encoders = options.trainable_from(args, launch.device).encoders
+        from ..train.sharding import build_together
+
+        folder, settings = options.cache_settings_from(args)
+        dataset = read_dataset(args, encoders.media, launch)
+        cache = build_together(encoders, dataset, folder, settings, launch.ranks, launch.progress)
+    return CommandResult(cache.describe(), as_json(cache)) if launch.ranks.is_main else CommandResult("", {})
 
 
 @dataclass(frozen=True)
@@ -69,15 +75,13 @@ def launched(args: Namespace, bars: Bars) -> Iterator[Launch]:
         yield Launch(ranks, device, progress)
 
 
-def build(args: Namespace, model: "Model", job: Launch) -> "Cache":
+def read_dataset(args: Namespace, media: MediaSpec, launch: Launch) -> Dataset:
     from ..data.report import describe
-    from ..train.sharding import build_together
 
-    folder, settings = options.cache_settings_from(args)
-    dataset = options.dataset_from(args, model, job.progress, folder / "probes")
-    if job.ranks.is_main:
+    dataset = options.dataset_from(args, media, launch.progress, options.cache_settings_from(args)[0] / "probes")
+    if launch.ranks.is_main:
         print(describe(dataset))  # Before the long part, while there is still time to stop it.
-    return build_together(model, dataset, folder, job.device, settings, job.ranks, job.progress)
+    return dataset
 
 
 def as_json(cache: "Cache") -> dict[str, Any]:

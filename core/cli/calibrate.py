@@ -5,13 +5,14 @@ from dataclasses import asdict, replace
 
 from ..errors import KilnError
 from ..files import require_writable, unused_name
-from . import options, sample
+from . import sample
 from .display import Bars, CommandResult
+from .flags import path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--prompt", default="a red circle", help="one like those you will use")
-    parser.add_argument("--out", type=options.path, metavar="DIR", help="for the picture (default: beside the profile)")
+    parser.add_argument("--out", type=path, metavar="DIR", help="for the picture (default: beside the profile)")
     parser.add_argument("--no-compare", action="store_true", help="save the profile only: one run, not about seven")
     sample.add_request(parser)
 

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+from ..requirements import require
 from . import options
 from .display import Bars, CommandResult
 
@@ -12,8 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
-    model = options.runnable_model(args)
-    model.family.require_training()
+    require("safetensors")
     from ..cache.check import STAGES, check_cache
     from ..cache.index import index
     from ..cache.store import Store
@@ -21,13 +21,13 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
     from ..errors import KilnError
     from ..media.charts import save_png
 
-    (folder, settings), device = options.cache_settings_from(args), pick_device(args.device)
+    encoders = options.trainable_from(args, pick_device(args.device)).encoders
+    media = encoders.media
+    folder, settings = options.cache_settings_from(args)
     if not folder.is_dir():
         raise KilnError(f"There is no cache in {folder}: run framekiln cache first.")
-    cache = index(
-        model, options.dataset_from(args, model, progress, folder / "probes"), Store(folder), settings, device
-    )
-    verdict = check_cache(model, cache, device, [stage for stage in STAGES if stage not in args.skip], progress)
+    cache = index(encoders, options.dataset_from(args, media, progress, folder / "probes"), Store(folder), settings)
+    verdict = check_cache(encoders, cache, [stage for stage in STAGES if stage not in args.skip], progress)
     save_png(sheet := folder / "check.png", verdict.sheet)
     fields = {
         "passed": verdict.passed,

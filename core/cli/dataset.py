@@ -4,17 +4,20 @@ from argparse import ArgumentParser, Namespace
 
 from . import options
 from .display import Bars, CommandResult
+from .flags import path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_dataset(parser)
     options.add_model(parser)
-    parser.add_argument("--export", type=options.path, metavar="DIR", help="write each item as it is trained on")
-    parser.add_argument("--sheet", type=options.path, metavar="PNG", help="write a contact sheet")
+    parser.add_argument("--export", type=path, metavar="DIR", help="write each item as it is trained on")
+    parser.add_argument("--sheet", type=path, metavar="PNG", help="write a contact sheet")
 
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
-    dataset = options.dataset_from(args, options.model_from(args), progress)
+    model = options.model_from(args)
+    model.family.require_training()
+    dataset = options.dataset_from(args, model.media, progress)
     from ..data import report, sheet
     from ..errors import KilnError
     from ..media.charts import save_png

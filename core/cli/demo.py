@@ -3,12 +3,12 @@
 from argparse import ArgumentParser, Namespace
 
 from ..requirements import TRAINING, require
-from . import options
 from .display import Bars, CommandResult
+from .flags import path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", type=options.path, required=True, metavar="DIR")
+    parser.add_argument("--out", type=path, required=True, metavar="DIR")
     parser.add_argument("--video", action="store_true", help="teach tiny-hunyuan15 a motion, not tiny-anima a shape")
     parser.add_argument("--device", default="auto")
 

@@ -1,10 +1,10 @@
 """Flags that several commands share, and the objects that they stand for."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from dataclasses import fields, replace
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from itertools import chain, repeat
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..data.types import Dataset
 from ..errors import KilnError
@@ -13,12 +13,17 @@ from ..progress import Progress
 from ..requirements import MEDIA, MODELS, require
 from ..settings import accel
 from ..settings.cache import CacheSettings, default_name
-from ..settings.dataset import FRAME_EXTRACTIONS, DatasetOptions
+from ..settings.dataset import DatasetOptions, MediaSpec
+from ..settings.declaring import declared
 from ..settings.model import PRECISIONS, TINY_MODELS, VAE_PRECISIONS, VaeOptions
-from ..settings.train import TASKS
+from ..settings.train import TrainSettings
+from .flags import add_flags, given, path
 
 if TYPE_CHECKING:
+    import torch
+
     from ..model.model import Model
+    from ..train.trainable import Trainable
 
 _PARTS = {
     "text_encoder": "Qwen3 for Anima, Qwen2.5-VL for HunyuanVideo 1.5",
@@ -26,20 +31,6 @@ _PARTS = {
     "glyph_encoder": "ByT5, for HunyuanVideo 1.5",
     "vision_encoder": "SigLIP, for image-to-video",
 }
-
-
-def path(text: str) -> Path:
-    """Takes pasted Windows paths too, but a name that exists as typed is left alone."""
-    try:
-        cleaned = clean_path(text)
-    except KilnError as error:
-        raise ArgumentTypeError(str(error).rstrip(".")) from error
-    return Path(text) if cleaned != Path(text) and Path(text).exists() else cleaned
-
-
-def given(args: Namespace, settings: type) -> dict[str, Any]:
-    """The fields of a dataclass for which a flag of the same name was passed."""
-    return {f.name: value for f in fields(settings) if (value := getattr(args, f.name, None)) is not None}
 
 
 def home() -> Path:
@@ -108,6 +99,13 @@ def runnable_model(args: Namespace) -> "Model":
     return model
 
 
+def trainable_from(args: Namespace, device: "torch.device") -> "Trainable":
+    model = with_loras(args, runnable_model(args))
+    from ..pipeline.trainable import FamilyTrainable
+
+    return FamilyTrainable(model, device, vae_from(args))
+
+
 def _tokenizer_homes(args: Namespace, model: Path) -> list[Path]:
     if args.tokenizers:
         return [args.tokenizers]
@@ -119,32 +117,17 @@ def _tokenizer_homes(args: Namespace, model: Path) -> list[Path]:
 
 def add_dataset(parser: ArgumentParser) -> None:
     parser.add_argument("source", type=path, metavar="SOURCE", help="a folder, or a kohya config or metadata file")
-    add = parser.add_argument_group("dataset (a config's own values win)").add_argument
-    add("--resolution", type=int, metavar="N", help="buckets have the area of this square (default: the model's)")
-    add("--frames", type=int, metavar="N", help="clip length (default: the model's)")
-    add("--trigger-word", metavar="WORD", help="goes first in every caption")
-    add("--batch-size", type=int, metavar="N")
-    add("--frame-extraction", choices=FRAME_EXTRACTIONS, help="which windows of a clip are used (default: head)")
-    add("--frame-stride", type=int, metavar="N", help="for slide")
-    add("--frame-sample", type=int, metavar="N", help="for uniform")
-    add("--allow-uncaptioned", action="store_true", help="go on even if no file has a caption")
-    add("--shuffle-tags", action="store_true")
-    add("--keep-tags", type=int, metavar="N", help="leading tags that are never shuffled or dropped")
-    add("--tag-dropout", type=float, metavar="RATE")
-    add("--caption-variants", type=int, metavar="N", help="captions cached per item when they vary (default: 8)")
-    add("--flip", action="store_true", help="also train on mirror images")
-    add("--alpha-mask", action="store_true", help="weight the loss by each picture's alpha")
-    add("--validation-split", type=float, metavar="SHARE", help="hold out this share for a validation loss")
-    add("--dataset-seed", type=int, default=0, metavar="S", help="for caption variants and the split")
+    group = parser.add_argument_group("dataset (a config's own values win)")
+    add_flags(group, DatasetOptions, *(name for name in declared(DatasetOptions) if name != "seed"))
+    add_flags(group, DatasetOptions, "seed", prefix="dataset_", default=0)
 
 
-def dataset_from(args: Namespace, model: "Model", progress: Progress, memo_dir: Path | None = None) -> Dataset:
+def dataset_from(args: Namespace, media: MediaSpec, progress: Progress, memo_dir: Path | None = None) -> Dataset:
     require(*MEDIA)
     from ..data.load import load_dataset
 
-    model.family.require_training()
     options = DatasetOptions(**given(args, DatasetOptions) | {"seed": args.dataset_seed})
-    return load_dataset(options, model.media, memo_dir=memo_dir, progress=progress)
+    return load_dataset(options, media, memo_dir=memo_dir, progress=progress)
 
 
 def add_vae(parser: ArgumentParser) -> None:
@@ -164,9 +147,11 @@ def add_cache(parser: ArgumentParser, *, builds: bool = True) -> None:
     add_model(parser)
     add_vae(parser)
     add_accelerators(parser)
-    add = parser.add_argument_group("cache").add_argument
+    add_loras(parser, "to train on top of")
+    group = parser.add_argument_group("cache")
+    add = group.add_argument
     add("--cache-dir", type=path, metavar="DIR", help="default: a folder per dataset in your user cache folder")
-    add("--task", choices=TASKS, default="text", help="image-to-video adds each window's first frame as a condition")
+    add_flags(group, TrainSettings, "task", default="text")
     parser.set_defaults(import_kohya=False, prune=False)
     if builds:
         add("--import-kohya", action="store_true", help="take sd-scripts' or musubi-tuner's cache files unless stale")

@@ -5,14 +5,13 @@ from argparse import ArgumentParser, Namespace
 from ..settings.accel import SAVED_FORMATS
 from . import options
 from .display import Bars, CommandResult
+from .flags import path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("--format", choices=SAVED_FORMATS, default="int8")
-    parser.add_argument(
-        "--out", type=options.path, required=True, metavar="FILE", help="a .safetensors file, or a folder"
-    )
+    parser.add_argument("--out", type=path, required=True, metavar="FILE", help="a .safetensors file, or a folder")
     options.add_loras(parser, "to merge in")
 
 

@@ -8,6 +8,7 @@ from ..settings.accel import METHODS, PRESETS, StepCacheSettings
 from ..settings.request import SOLVER_NAMES, Request
 from . import options
 from .display import Bars, CommandResult
+from .flags import given, path
 
 if TYPE_CHECKING:
     from ..model.model import Model
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--prompt", required=True)
-    parser.add_argument("--out", type=options.path, required=True, metavar="DIR", help="nothing in it is overwritten")
+    parser.add_argument("--out", type=path, required=True, metavar="DIR", help="nothing in it is overwritten")
     add_request(parser)
     add = parser.add_argument_group("step cache").add_argument
     add("--step-cache", choices=("off", *METHODS), help="default: off, or forecast with --budget or --preset")
@@ -41,13 +42,13 @@ def add_request(parser: ArgumentParser) -> None:
     add("--cfg", type=float)
     add("--shift", type=float)
     add("--solver", choices=SOLVER_NAMES)
-    add("--image", type=options.path, metavar="FILE", help="the first frame, for image-to-video")
-    add("--profiles", type=options.path, metavar="DIR", help="step-cache profiles (default: in your user cache folder)")
+    add("--image", type=path, metavar="FILE", help="the first frame, for image-to-video")
+    add("--profiles", type=path, metavar="DIR", help="step-cache profiles (default: in your user cache folder)")
 
 
 def prepare(args: Namespace) -> tuple["Model", Request]:
     vae: dict[str, Any] = {"vae": options.vae_from(args)}  # In place of --vae, which names a file.
-    request = Request(**options.given(args, Request) | vae)
+    request = Request(**given(args, Request) | vae)
     model = options.with_loras(args, options.runnable_model(args))
     from ..data.pixels import open_picture
 
@@ -56,7 +57,7 @@ def prepare(args: Namespace) -> tuple["Model", Request]:
 
 
 def step_cache_from(args: Namespace) -> StepCacheSettings | None:
-    chosen = options.given(args, StepCacheSettings)
+    chosen = given(args, StepCacheSettings)
     if args.step_cache == "off" or not (args.step_cache or chosen):
         return None
     implied = "magcache" if chosen.keys() & {"threshold", "max_skip", "retention", "table"} else "forecast"

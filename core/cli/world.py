@@ -13,6 +13,7 @@ from ..settings.model import PRECISIONS, TINY_MODELS
 from ..world.request import WorldRequest
 from . import options
 from .display import Bars, CommandResult
+from .flags import given, path
 from .sample import step_cache_from
 
 if TYPE_CHECKING:
@@ -30,9 +31,9 @@ _CANCELLED = 130
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--image", type=options.path, required=True, metavar="FILE", help="the start picture")
+    parser.add_argument("--image", type=path, required=True, metavar="FILE", help="the start picture")
     parser.add_argument("--prompt", required=True, help="describes the scene")
-    parser.add_argument("--out", type=options.path, required=True, metavar="DIR", help="nothing in it is overwritten")
+    parser.add_argument("--out", type=path, required=True, metavar="DIR", help="nothing in it is overwritten")
     parser.add_argument("--format", choices=("mp4", "png"), default="mp4", help="png is a folder with a file per frame")
     _add_camera(parser)
     _add_model(parser)
@@ -54,7 +55,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--preset", choices=PRESETS, help="the step cache's (default: balanced)")
     add("--budget", type=int, metavar="N", help="the most steps that may be computed")
     add("--recalibrate", action="store_true", default=None, help="compute in full and replace the profile")
-    add("--profiles", type=options.path, metavar="DIR", help="step-cache profiles (default: in your user cache folder)")
+    add("--profiles", type=path, metavar="DIR", help="step-cache profiles (default: in your user cache folder)")
     options.add_accelerators(parser)
 
 
@@ -62,7 +63,7 @@ def _add_camera(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("camera")
     source = group.add_mutually_exclusive_group(required=True).add_argument
     source("--actions", metavar="KEYS", help="keys held for a number of frames, such as w-48,lw-24")
-    source("--poses", type=options.path, metavar="FILE", help="camera-to-world matrices, as .npy or .json")
+    source("--poses", type=path, metavar="FILE", help="camera-to-world matrices, as .npy or .json")
     add = group.add_argument
     add("--fov", type=float, default=world.FOV, metavar="DEGREES", help="across the picture (default: %(default)g)")
     add("--speed", type=float, default=world.SPEED, help="units a frame (default: %(default)g)")
@@ -74,8 +75,8 @@ def _add_model(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", required=True, help="a diffusers or streaming folder, a DiT file, or tiny-sana-wm")
     for role, what in _PARTS.items():
-        add(f"--{role.replace('_', '-')}", type=options.path, metavar="FILE", help=what)
-    add("--tokenizers", type=options.path, metavar="DIR", help="holds gemma2_tokenizer or gemma3_tokenizer")
+        add(f"--{role.replace('_', '-')}", type=path, metavar="FILE", help=what)
+    add("--tokenizers", type=path, metavar="DIR", help="holds gemma2_tokenizer or gemma3_tokenizer")
     add("--precision", choices=PRECISIONS, default="auto", help="auto is bf16 on GPUs that have it")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:1, mps, ...")
 
@@ -91,7 +92,7 @@ def _camera(args: Namespace) -> "CameraPath":
 def _model(args: Namespace, progress: Bars) -> "Model":
     from ..families.opening import open_model
 
-    accel, step_cache = AccelSettings(**options.given(args, AccelSettings)), step_cache_from(args)
+    accel, step_cache = AccelSettings(**given(args, AccelSettings)), step_cache_from(args)
     model = open_model(
         args.model if args.model in TINY_MODELS or Path(args.model).exists() else clean_path(args.model),
         {role: getattr(args, role) for role in _PARTS if getattr(args, role)},
@@ -104,7 +105,7 @@ def _model(args: Namespace, progress: Bars) -> "Model":
 
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
-    request = WorldRequest(**options.given(args, WorldRequest))
+    request = WorldRequest(**given(args, WorldRequest))
     require(*MEDIA)
     from ..data.pixels import open_picture
     from ..devices import pick_device

@@ -10,22 +10,20 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..cache.builder import build_cache
-from ..cache.encoding import item_pixels
+from ..cache.pixels import item_pixels
 from ..data.load import load_dataset
 from ..families.opening import open_model
 from ..files import require_writable, write_bytes, write_json
 from ..media.charts import labelled_rows, save_png, to_image
 from ..model.model import Model
+from ..pipeline.trainable import FamilyTrainable
+from ..pipeline.training import Uncached, train_lora
 from ..progress import Progress
-from ..report import Report
 from ..sample.measure import psnr
 from ..sample.sampler import sample
 from ..settings.accel import StepCacheSettings
 from ..settings.dataset import DatasetOptions
 from ..settings.request import Request
-from ..train.loop import train
-from ..train.run.folder import Run
 from ..train.run.plot import loss_plot
 from . import judge
 from .lessons import Lesson
@@ -54,11 +52,9 @@ def run_demo(lesson: Lesson, out: Path, device: torch.device, progress: Progress
     dataset = load_dataset(DatasetOptions(source, batch_size=lesson.batch_size), model.media, progress=progress)
     lora = out / f"{lesson.concept}-lora.safetensors"
     with tempfile.TemporaryDirectory(dir=out) as scratch:
-        cache, run = (
-            build_cache(model, dataset, Path(scratch, "cache"), device, progress=progress),
-            Run(Path(scratch, "demo")),
-        )
-        events = list(train(model, cache, lesson.training, run, device, Report(), progress))
+        data = Uncached(lambda: dataset, Path(scratch, "cache"))
+        run = train_lora(FamilyTrainable(model, device), data, lesson.training, Path(scratch, "demo"), progress).run
+        events = run.events()
         write_bytes(lora, run.lora.read_bytes())
         rows = {}
         for stage, variant in (("before", model), ("after", model.with_lora(lora))):

@@ -109,7 +109,7 @@ def _from_folder(folder: Path, conversions: Path | None, progress: Progress) -> 
 def _overridden(defaults: Defaults, folder: Path | None) -> Defaults:
     if folder is None or not (file := folder / "framekiln.json").is_file():
         return defaults
-    values, known = read_config(file).get("defaults", {}), [field.name for field in fields(Defaults)]
+    values, known = read_config(file).get("defaults", {}), [f.name for f in fields(Defaults) if f.type is not str]
     if not isinstance(values, dict) or not all(k in known and isinstance(v, int | float) for k, v in values.items()):
         raise KilnError(f'"defaults" in {file} may hold only numbers for {", ".join(known)}: correct it.')
     return replace(defaults, **values)

@@ -1,6 +1,5 @@
 """What a model family implements: its parts, its denoiser, and how it encodes text and pixels."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..accel.quantize import Quantizable
-from ..data.types import Item
+from ..cache.encoders import ForeignCache, Tensors
 from ..errors import KilnError
-from ..paths import Roots
 from ..progress import Progress
 from ..report import Report
 from ..settings.model import Defaults, VaeOptions
@@ -22,14 +20,17 @@ from ..weights.naming import Naming
 from ..weights.spec import NetworkSpec
 from .tokenizers import TokenizerFolder
 
-Tensors = dict[str, Tensor]
-
 AroundBlocks = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
 """Given the block stack's input and the stack, returns the stack's output. The step cache's way in."""
 
 
 def run_blocks(tokens: Tensor, blocks: Callable[[Tensor], Tensor]) -> Tensor:
     return blocks(tokens)
+
+
+def compact(tensors: Tensors) -> Tensors:
+    """For the cache: encoder states in bf16, which loses nothing of an encoder that ran in it. Ids stay integers."""
+    return {name: tensor.bfloat16() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -123,36 +124,6 @@ class Denoiser(ABC):
 
             return checkpoint(block, *args, use_reentrant=False, preserve_rng_state=False)
         return block(*args)
-
-
-class StaleError(Exception):
-    """Another trainer's cache file does not fit the item any more. The message says how."""
-
-
-class ForeignCache(ABC):
-    """Reads what another trainer cached. Methods return None where it cached nothing, and never write."""
-
-    def __init__(self, roots: Roots, tokenizers: Mapping[str, Any]) -> None:
-        self.roots = roots
-        self.tokenizers = tokenizers
-
-    @abstractmethod
-    def latent(self, item: Item, flipped: bool) -> Tensor | None:
-        """In model space, [channels, frames, height, width]."""
-
-    @abstractmethod
-    def text(self, item: Item, text: str) -> Tensors | None: ...
-
-    def start(self, item: Item, flipped: bool) -> Tensors | None:
-        return None
-
-    def _find(self, path: Path, made_from: Path | None = None) -> Path | None:
-        if not os.path.isfile(path):
-            return None
-        # Two seconds is the step of FAT's clock.
-        if made_from and made_from.stat().st_mtime > path.stat().st_mtime + 2:
-            raise StaleError(f"{path.name} is older than {made_from.name}")
-        return self.roots.check(path)
 
 
 class Family(ABC):

@@ -15,6 +15,7 @@ from torch import nn
 from ..accel.quantize import BYTES_PER_VALUE
 from ..errors import KilnError
 from ..report import Report
+from ..settings.workload import Workload
 from .model import Model
 from .placement import DevicePlacement
 
@@ -31,21 +32,6 @@ _VAE_AT_WORK = 6
 _TRAINED_BYTES = 16
 """A value, its gradient and AdamW's two moments, in fp32."""
 _SMALLER_TILES = (1024, 512, 256, 192, 128)
-
-
-@dataclass(frozen=True)
-class Workload:
-    frames: int
-    height: int
-    width: int
-    batch: int = 1
-    start_image: bool = False
-    branches: int = 1
-    trained_values: int = 0
-    """Of the adapter. 0 means sampling."""
-    checkpointing: bool = True
-    vae_tile: int | None = None
-    """None if nothing is decoded, 0 for one piece."""
 
 
 @dataclass(frozen=True)

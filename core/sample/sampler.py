@@ -128,6 +128,7 @@ def denoise(
 def _check(model: Model, request: Request) -> None:
     family = model.family
     family.require_prompt_sampling()
+    request.require_fit(model.media)
     if not family.video and request.frames != 1:
         raise KilnError(f"{family.title} makes pictures, but {request.frames} frames were asked for: set frames to 1.")
     if request.start_image is not None and not family.start_roles:

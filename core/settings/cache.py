@@ -18,6 +18,11 @@ class CacheSettings:
     prune: bool = False
     """Afterwards delete the entries that this dataset and model don't use."""
 
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """Of entries."""
+        return ("latents", "text", "mask", "start") if self.start_frames else ("latents", "text", "mask")
+
 
 def default_name(source: Path) -> str:
     """A folder name per dataset, so that pruning one cache spares the others."""

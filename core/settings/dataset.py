@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from .declaring import setting
+
 FRAME_EXTRACTIONS = ("head", "chunk", "slide", "uniform", "full")
 
 
@@ -19,26 +21,35 @@ class MediaSpec:
     frame_step: int = 4
     """Clip lengths are `frame_step * n + 1`."""
     fps: int = 24
+    patch: int = 2
+    """Latent cells along one side of a token, as the shift by resolution counts them."""
 
 
 @dataclass(frozen=True)
 class DatasetOptions:
-    """What the user asks for. A config's own values win over these, as they do over a kohya command line."""
+    """What the user asks for. A config's own values win over these, as they do over a kohya command line.
+
+    The ranges are the nodes'. The values are checked as a config's are, when the dataset is read.
+    """
 
     source: Path
-    resolution: int | None = None
-    frames: int | None = None
-    trigger_word: str = ""
-    batch_size: int = 1
-    frame_extraction: str = "head"
-    frame_stride: int = 1
-    frame_sample: int = 1
-    allow_uncaptioned: bool = False
-    shuffle_tags: bool = False
-    keep_tags: int = 0
-    tag_dropout: float = 0.0
-    caption_variants: int = 8
-    flip: bool = False
-    alpha_mask: bool = False
-    validation_split: float = 0.0
-    seed: int = 0
+    resolution: int | None = setting(
+        None, "Buckets have the area of this square.", 16, 8192, step=16, unset="the model's own"
+    )
+    frames: int | None = setting(None, "Clip length, 4n+1 on most models.", 1, 4097, unset="the model's own")
+    trigger_word: str = setting("", "Goes first in every caption that lacks it.")
+    batch_size: int = setting(1, "Items per batch.", 1, 1024)
+    frame_extraction: str = setting(
+        "head", "Which windows of a clip are used, as in musubi-tuner.", choices=FRAME_EXTRACTIONS
+    )
+    frame_stride: int = setting(1, "Frames between windows, for slide.", 1, 10000)
+    frame_sample: int = setting(1, "Windows per clip, for uniform.", 1, 10000)
+    allow_uncaptioned: bool = setting(False, "Go on even if no file has a caption.")
+    shuffle_tags: bool = setting(False, "Shuffle comma-separated tags.")
+    keep_tags: int = setting(0, "Leading tags that are never shuffled or dropped.", 0, 1000)
+    tag_dropout: float = setting(0.0, "The chance that a tag is left out.", 0, 1)
+    caption_variants: int = setting(8, "Captions cached per item when they vary.", 1, 256)
+    flip: bool = setting(False, "Also train on mirror images.")
+    alpha_mask: bool = setting(False, "Weight the loss by each picture's alpha.")
+    validation_split: float = setting(0.0, "The share held out for a validation loss.", 0, 0.9)
+    seed: int = setting(0, "For caption variants and the split.", 0, 2**31)

@@ -29,6 +29,7 @@ class Defaults:
     """Length of training clips, where it differs from `frames`."""
     vae_tile: int = 0
     fps: int = 24
+    timestep_sampling: str = "shift"
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import KilnError
-from ..limits import MAX_SEED, one_of, within
+from ..limits import MAX_SEED, within
+from .dataset import MediaSpec
+from .declaring import check, setting
 from .model import Defaults
-from .request import Request
+from .request import MAX_FRAMES, MAX_SIDE, SIZE_STEP, Request
 
 SCHEDULES = ("constant", "linear", "cosine")
 TASKS = ("text", "image-to-video")
@@ -17,6 +19,7 @@ TIMESTEP_SAMPLINGS = ("shift", "sigmoid", "uniform", "flux_shift", "sigma", "log
 LOSS_WEIGHTINGS = ("none", "sigma_sqrt", "cosmap")
 MAX_STEPS = 10_000_000
 MAX_PREVIEWS = 16
+_BUCKET = "that of the commonest bucket"
 
 FREE_ON_RESUME = re.compile(
     r"steps|(save|validate)_every|keep_last|gradient_checkpointing|.*_memory|(store|preview)_.*"
@@ -26,88 +29,68 @@ FREE_ON_RESUME = re.compile(
 
 @dataclass(frozen=True)
 class TrainSettings:
-    """None stands for the model's default."""
+    steps: int = setting(1000, "Optimizer steps in all. Raise it to train on.", 1, MAX_STEPS)
+    rank: int | None = setting(None, "Higher holds more, in a larger file.", 1, 1024)
+    alpha: float | None = setting(None, "The update is scaled by alpha / rank.", 0.001, 4096)
+    learning_rate: float | None = setting(
+        None, "The size of a step.", 1e-9, 10, step=1e-6, unset="the model's default, adjusted to the optimizer"
+    )
+    task: str = setting("text", "image-to-video conditions on each window's first frame.", choices=TASKS)
+    seed: int = setting(0, "For the start, the data order, noise and previews.", 0, MAX_SEED)
+    schedule: str = setting("constant", "How the learning rate falls after the warm-up.", choices=SCHEDULES)
+    warmup_steps: int = setting(0, "Steps over which the learning rate rises.", 0, MAX_STEPS)
+    accumulation: int = setting(1, "Batches per step, on each rank.", 1, 4096)
+    max_grad_norm: float = setting(1.0, "Gradients are clipped to this. 0 turns it off.", 0, 1e6)
+    caption_dropout: float = setting(0.0, "The chance of training on the empty caption.", 0, 1)
+    timestep_shift: float | None = setting(None, "Above 1 favours noisy steps.", 0.01, 100)
+    save_every: int = setting(250, "Steps between checkpoints. 0 keeps none.", 0, MAX_STEPS)
+    gradient_checkpointing: bool = setting(True, "Far less memory, for about a third more time.")
+    pin_memory: bool = setting(False, "Copy batches to a CUDA device without blocking.")
+    cache_in_memory: bool = setting(False, "Keep cache entries in RAM once read.")
+    store_tags: bool = setting(False, "Write tag counts into the LoRA, where anyone can read them.")
+    store_metadata: bool = setting(True, "Without it the LoRA says only which model it is for.")
 
-    steps: int = 1000
-    rank: int | None = None
-    alpha: float | None = None
-    learning_rate: float | None = None
-    task: str = "text"
-    seed: int = 0
-    schedule: str = "constant"
-    warmup_steps: int = 0
-    accumulation: int = 1
-    max_grad_norm: float = 1.0
-    """0 turns clipping off."""
-    caption_dropout: float = 0.0
-    timestep_shift: float | None = None
-    save_every: int = 250
-    """0 saves only at the end and on a cancel."""
-    gradient_checkpointing: bool = True
-    pin_memory: bool = False
-    cache_in_memory: bool = False
-    store_tags: bool = False
-    """Write tag counts into the LoRA, where anyone who gets the file can read them."""
-    store_metadata: bool = True
-    """Without it the LoRA says only which family it is for."""
+    optimizer: str = setting("adamw", "prodigy finds its own rate. schedulefree needs no schedule.", choices=OPTIMIZERS)
+    weight_decay: float = setting(0.01, "Pulls the adapter towards zero.", 0, 10)
+    adapter: str = setting("lora", "All open in the stock loader. lokr makes the smallest files.", choices=ADAPTERS)
+    lokr_factor: int = setting(
+        0, "The most rows of LoKr's left matrix. Lower gives a larger file; 0 the smallest.", 0, 1024
+    )
+    layers: str = setting("", "Parts of the names of the layers to train, such as: attn, mlp. Empty is the usual ones.")
+    blocks: str = setting("", "The blocks to train, such as: 0-3, 8. Empty is all.")
+    start_from: Path | None = setting(None, "An existing adapter to go on from.", unset="")
 
-    optimizer: str = "adamw"
-    weight_decay: float = 0.01
-    adapter: str = "lora"
-    lokr_factor: int = 0
-    """The most rows and columns of LoKr's left matrix. 0 makes the two matrices about equal."""
-    layers: str = ""
-    """Comma-separated parts of the host's module names, such as "attn, mlp". Empty is all."""
-    blocks: str = ""
-    """Numbers and ranges, such as "0-3, 8". Empty is all."""
-    start_from: Path | None = None
+    timestep_sampling: str = setting(
+        "shift",
+        "How noise levels are drawn, by kohya's names. shift, with no timestep_shift, is the model's own way.",
+        choices=TIMESTEP_SAMPLINGS,
+    )
+    timestep_mean: float = setting(0.0, "kohya's logit_mean.", -20, 20)
+    timestep_scale: float | None = setting(
+        None, "kohya's sigmoid_scale, logit_std or mode_scale.", 0.01, 20, unset="the usual one"
+    )
+    min_timestep: int = setting(0, "The least noise to train on, of 1000.", 0, 1000)
+    max_timestep: int = setting(1000, "The most noise to train on, of 1000.", 1, 1000)
+    loss_weighting: str = setting("none", "Weights the loss by noise level, by kohya's names.", choices=LOSS_WEIGHTINGS)
 
-    timestep_sampling: str = "shift"
-    timestep_mean: float = 0.0
-    timestep_scale: float | None = None
-    min_timestep: int = 0
-    max_timestep: int = 1000
-    loss_weighting: str = "none"
-
-    keep_last: int = 0
-    """0 keeps every checkpoint."""
-    validate_every: int = 0
-    preview_every: int = 0
-    """For both, 0 follows `save_every`."""
+    keep_last: int = setting(0, "Checkpoints to keep besides the best. 0 keeps all.", 0, MAX_STEPS)
+    validate_every: int = setting(
+        0, "Steps between validations, given a validation split. 0 follows save_every.", 0, MAX_STEPS
+    )
+    preview_every: int = setting(0, "Steps between previews. 0 follows save_every.", 0, MAX_STEPS)
     preview_prompts: tuple[str, ...] = ()
-    preview_negative: str = ""
-    preview_steps: int | None = None
-    preview_cfg: float | None = None
-    preview_width: int | None = None
-    preview_height: int | None = None
-    preview_frames: int | None = None
+    preview_negative: str = setting("", "The negative prompt of every preview.")
+    preview_steps: int | None = setting(None, "Sampling steps.", 1, 1000, unset="the model's default, and at most 20")
+    preview_cfg: float | None = setting(None, "Guidance scale.", 0, 100)
+    preview_width: int | None = setting(None, "In pixels.", SIZE_STEP, MAX_SIDE, step=SIZE_STEP, unset=_BUCKET)
+    preview_height: int | None = setting(None, "In pixels.", SIZE_STEP, MAX_SIDE, step=SIZE_STEP, unset=_BUCKET)
+    preview_frames: int | None = setting(None, "A clip's length.", 1, MAX_FRAMES, unset=_BUCKET)
 
     def __post_init__(self) -> None:
-        within("steps", self.steps, 1, MAX_STEPS)
-        within("rank", self.rank, 1, 1024)
-        within("alpha", self.alpha, 0.001, 4096)
-        within("learning_rate", self.learning_rate, 1e-9, 10)
-        one_of("task", self.task, TASKS)
-        within("seed", self.seed, 0, MAX_SEED)
-        one_of("schedule", self.schedule, SCHEDULES)
-        within("warmup_steps", self.warmup_steps, 0, MAX_STEPS)
-        within("accumulation", self.accumulation, 1, 4096)
-        within("max_grad_norm", self.max_grad_norm, 0, 1e6)
-        within("caption_dropout", self.caption_dropout, 0, 1)
-        within("timestep_shift", self.timestep_shift, 0.01, 100)
-        within("save_every", self.save_every, 0, MAX_STEPS)
-        one_of("optimizer", self.optimizer, OPTIMIZERS)
-        within("weight_decay", self.weight_decay, 0, 10)
-        one_of("adapter", self.adapter, ADAPTERS)
-        within("lokr_factor", self.lokr_factor, 0, 1024)
-        one_of("timestep_sampling", self.timestep_sampling, TIMESTEP_SAMPLINGS)
-        within("timestep_mean", self.timestep_mean, -20, 20)
-        within("timestep_scale", self.timestep_scale, 0.01, 1.75 if self.timestep_sampling == "mode" else 20)
-        within("max_timestep", self.max_timestep, 1, 1000)
+        check(self)
         within("min_timestep", self.min_timestep, 0, self.max_timestep)
-        one_of("loss_weighting", self.loss_weighting, LOSS_WEIGHTINGS)
-        for name in ("keep_last", "validate_every", "preview_every"):
-            within(name, getattr(self, name), 0, MAX_STEPS)
+        if self.timestep_sampling == "mode":
+            within("timestep_scale", self.timestep_scale, 0.01, 1.75)
         within("The number of preview prompts", len(self.preview_prompts), 0, MAX_PREVIEWS)
         if self.optimizer == "schedulefree" and self.schedule != "constant":
             raise KilnError(f"schedulefree averages weights in place of a {self.schedule} schedule: choose constant.")
@@ -123,10 +106,14 @@ class TrainSettings:
             ranges.append(span)
         return ranges
 
-    def previews(self) -> list[Request]:
+    def previews(self, media: MediaSpec | None = None) -> list[Request]:
+        """With `media`, their sizes are checked against it too."""
         shared = {name: getattr(self, f"preview_{name}") for name in ("steps", "cfg", "width", "height", "frames")}
         try:
-            return [Request(prompt, self.preview_negative, self.seed, **shared) for prompt in self.preview_prompts]
+            requests = [Request(prompt, self.preview_negative, self.seed, **shared) for prompt in self.preview_prompts]
+            if media and requests:
+                requests[0].require_fit(media)
+            return requests
         except KilnError as error:
             raise KilnError(f"For the previews, {str(error)[0].lower()}{str(error)[1:]}") from None
 
@@ -134,10 +121,12 @@ class TrainSettings:
         rank = self.rank or defaults.rank
         # Prodigy finds the step size itself. Schedule-free steps further and averages; Muon is scaled to match AdamW.
         rates = {"prodigy": 1.0, "schedulefree": 2.5 * defaults.learning_rate}
+        own_way = self.timestep_sampling == "shift" and self.timestep_shift is None
         return replace(
             self,
             rank=rank,
             alpha=float(self.alpha or defaults.alpha or rank),
             learning_rate=self.learning_rate or rates.get(self.optimizer, defaults.learning_rate),
+            timestep_sampling=defaults.timestep_sampling if own_way else self.timestep_sampling,
             timestep_shift=self.timestep_shift or defaults.timestep_shift,
         )

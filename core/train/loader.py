@@ -14,20 +14,27 @@ from ..cache.batch import Batch, BatchReader
 from ..cache.index import Cache, CacheEntry
 from ..data.batches import plan_batches, steps_per_epoch
 from ..errors import KilnError
+from ..settings.dataset import MediaSpec
 from ..settings.train import TrainSettings
 
 
 @dataclass(frozen=True)
 class SeededBatch:
     batch: Batch
-    generator: torch.Generator
-    """For this batch's noise and noise levels."""
+    seed: int
     epoch: int
+    tokens: int
+    """Per frame."""
+
+    def generator(self) -> torch.Generator:
+        """For this batch's noise and noise levels."""
+        return torch.Generator().manual_seed(self.seed)
 
 
 class BatchLoader:
-    def __init__(self, cache: Cache, settings: TrainSettings, device: torch.device) -> None:
+    def __init__(self, cache: Cache, settings: TrainSettings, media: MediaSpec, device: torch.device) -> None:
         self._settings = settings
+        self._media = media
         self._reader = BatchReader(cache, in_memory=settings.cache_in_memory)
         self.training = [entry for entry in cache.entries if not entry.item.validation]
         self.held_out = [entry for entry in cache.entries if entry.item.validation]
@@ -47,13 +54,13 @@ class BatchLoader:
             entries = [self.training[index] for index in self._plan[1][place]]
         rng = random.Random(f"{self._settings.seed} batch {position}")
         batch = self._reader.read(entries, rng, self._settings.caption_dropout, epoch)
-        return SeededBatch(batch.pinned() if self.pinned else batch, _generator(rng), epoch)
+        return self._seeded(batch.pinned() if self.pinned else batch, rng, epoch)
 
     def largest(self) -> Iterator[SeededBatch]:
         """A batch as large as the largest of an epoch, unless all items have one shape."""
         if len(batches := self.batch_per_shape()) > 1:
             rng = random.Random("largest")
-            yield SeededBatch(self._reader.read(batches[0], rng), _generator(rng), 0)
+            yield self._seeded(self._reader.read(batches[0], rng), rng)
 
     def batch_per_shape(self) -> list[list[CacheEntry]]:
         """As full as an epoch's can be, largest first."""
@@ -64,15 +71,22 @@ class BatchLoader:
             samples[shape := (item.group, item.bucket, item.frames, item.batch_size)] += item.repeats
             examples[shape] = entry
         batches = [[entry] * min(entry.item.batch_size, samples[shape]) for shape, entry in examples.items()]
-        # A still takes as much room as the four frames that share a latent frame.
-        return sorted(batches, key=lambda rows: -len(rows) * (rows[0].item.frames + 3) * math.prod(rows[0].item.bucket))
+        return sorted(batches, key=lambda rows: -len(rows) * self._size(rows[0]))
+
+    def smallest(self) -> Batch:
+        """One item."""
+        return self._reader.read([min(self.training, key=self._size)], random.Random("smallest"))
+
+    def _size(self, entry: CacheEntry) -> int:
+        """A still takes as much room as the frames that share a latent frame."""
+        return (entry.item.frames + self._media.frame_step - 1) * math.prod(entry.item.bucket)
 
     def validation(self, share: tuple[int, int] = (0, 1)) -> Iterator[SeededBatch]:
         """The same captions and noise every time, so that losses compare. `share` is (rank, ranks)."""
         for place, entry in list(enumerate(self.held_out))[share[0] :: share[1]]:
             rng = random.Random(f"validation {place}")
-            yield SeededBatch(self._reader.read([entry], rng), _generator(rng), 0)
+            yield self._seeded(self._reader.read([entry], rng), rng)
 
-
-def _generator(rng: random.Random) -> torch.Generator:
-    return torch.Generator().manual_seed(rng.getrandbits(63))
+    def _seeded(self, batch: Batch, rng: random.Random, epoch: int = 0) -> SeededBatch:
+        tokens = math.prod(side // self._media.patch for side in batch.latents.shape[-2:])
+        return SeededBatch(batch, rng.getrandbits(63), epoch, tokens)

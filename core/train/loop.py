@@ -1,42 +1,44 @@
 """A training run from start to end, as a stream of events. The node and the command line only display them."""
 
-from collections.abc import Generator
-from contextlib import ExitStack, closing
-from dataclasses import astuple
+import math
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import astuple, dataclass
 from functools import partial
-
-import torch
+from itertools import islice
 
 from ..cache.index import Cache
 from ..devices import dtype_name
 from ..errors import KilnError
-from ..model.model import Model
 from ..progress import Progress, silent
 from ..report import Report
 from ..settings.train import TrainSettings
+from ..threads import prefetched
 from ..weights.factors import TITLES
-from .adapter.adapter import attached
+from .adapter.adapter import Adapter
 from .adapter.start import load_start
-from .chores import DueTasks, due_at
-from .fitting import fitted_to_memory
-from .loader import BatchLoader
-from .plan import plan_run
+from .loader import BatchLoader, SeededBatch
+from .plan import RunPlan, fitted_to_memory
 from .previews import Previews
 from .ranks import Ranks
 from .run.folder import Event, Run, best_validation
 from .run.metadata import describe_run
+from .run.meter import ThroughputMeter
 from .run.tensorboard import TensorBoardLogger
 from .run.writer import RunWriter
-from .session import Session
+from .trainable import Trainable
 from .trainer import Trainer
+
+MAX_BAD_STEPS = 5
+"""So many non-finite steps in a row end the run."""
 
 
 def train(
-    model: Model,
+    model: Trainable,
+    plan: RunPlan,
     cache: Cache,
-    settings: TrainSettings,
     run: Run,
-    device: torch.device,
     report: Report,
     progress: Progress = silent,
     ranks: Ranks | None = None,
@@ -46,36 +48,32 @@ def train(
     Of several ranks only the first touches `run`.
     """
     ranks = ranks or Ranks()
-    plan = plan_run(model, settings, ranks.count)
     settings = plan.settings
     if cache.settings.start_frames != (settings.task == "image-to-video"):
         raise KilnError(f"The cache in {cache.store.folder} was not built for the task {settings.task}: build it so.")
     if len(set(ranks.gather(plan.digest(cache.digest)))) > 1:
         raise KilnError("The ranks have different data, models or settings: give every machine the same ones.")
-    loader = BatchLoader(cache, settings, device)
-    model, settings = fitted_to_memory(model, settings, loader, device, report)
+    loader = BatchLoader(cache, settings, model.encoders.media, model.device)
+    model, settings = fitted_to_memory(model, plan, loader, report)
     with ExitStack() as stack:
         started, standing = "", None
         if ranks.is_main:
             stack.enter_context(run.locked())
-            started = run.claim(plan.record(), plan.model, cache.digest)
+            started = run.claim(plan.record(), plan.model, cache.digest, report)
             standing = _rewind(run, settings, loader)
         first, due, finished = ranks.gather(standing)[0]
         if finished:
             report.note(f"The run had already reached step {first}: raise the steps to train on.")
-            _note_best(report, run, ranks)
+            _sum_up(model, run, ranks, report)
             return
 
         previews = None
         if ranks.is_main and settings.preview_prompts:
-            previews = Previews(model, cache, settings, device)
+            previews = Previews(model, cache, settings)
             previews.encode(partial(progress, "Encoding preview prompts", 0, 1))
-        loaded = stack.enter_context(
-            model.use(model.family.denoiser_roles, device, progress, report=report, training=True)
-        )
-        adapter = stack.enter_context(attached(model.family, loaded.nets["dit"], settings, device))
-        denoiser = model.family.denoiser(loaded, report, checkpointing=settings.gradient_checkpointing)
-        trainer = Trainer(denoiser, adapter, settings, ranks)
+        adapter = Adapter(plan.layers, settings, model.device)
+        network = stack.enter_context(model.load(adapter, settings.gradient_checkpointing, progress, report))
+        trainer = Trainer(network, adapter, settings, ranks)
         stack.callback(trainer.release)
         if first:
             trainer.restore(first, ranks.share(run.read_state() if ranks.is_main else {}))
@@ -83,47 +81,185 @@ def train(
         elif plan.start:
             load_start(adapter, plan.start)
             report.note(f"Started from {plan.start.path.name}.")
-        _describe(report, model, trainer, loader)
+        if first < settings.steps:
+            network.check_gradients(loader.smallest(), report)
+        _describe(report, trainer, loader)
         writer = None
         if ranks.is_main:
             board = stack.enter_context(closing(TensorBoardLogger(run, first, report)))
             metadata = describe_run(model, cache, settings, run.folder.name, started)
             writer = RunWriter(run, trainer, board, metadata, loader.batches_per_epoch)
-        yield from Session(run, trainer, loader, writer, previews, report, progress).events(DueTasks(*due))
-        _note_best(report, run, ranks)
+        yield from _StepLoop(run, trainer, loader, writer, previews, report, progress).events(DueTasks(*due))
+        _sum_up(model, run, ranks, report)
+
+
+@dataclass(frozen=True)
+class DueTasks:
+    """Between two steps."""
+
+    validate: bool
+    checkpoint: bool
+    previews: tuple[int, ...]
+    """Numbers of prompts."""
+
+    def __bool__(self) -> bool:
+        return self.validate or self.checkpoint or bool(self.previews)
+
+
+def due_at(step: int, settings: TrainSettings, held_out: bool, logged: Iterable[Event] = ()) -> DueTasks:
+    """Less what is `logged`, so that a run that was stopped among its tasks catches up on them."""
+
+    def due(every: int) -> bool:
+        every = every or settings.save_every
+        return step in (0, settings.steps) or bool(every and step % every == 0)
+
+    done = [event for event in logged if event["step"] == step]
+    shown = {(event.get("number"), event.get("prompt")) for event in done if event["event"] == "preview"}
+    prompts = enumerate(settings.preview_prompts if due(settings.preview_every) else ())
+    periodic = bool(step and settings.save_every and step % settings.save_every == 0)
+    return DueTasks(
+        held_out and due(settings.validate_every) and not any(event["event"] == "validation" for event in done),
+        periodic and not any(event.get("checkpoint") for event in done),
+        tuple(number for number, prompt in prompts if (number, prompt) not in shown),
+    )
+
+
+@dataclass
+class _StepLoop:
+    """The stretch of a run that one call covers: steps, the tasks between them, and stopping."""
+
+    run: Run
+    trainer: Trainer
+    loader: BatchLoader
+    writer: RunWriter | None
+    previews: Previews | None
+    """Both are None on the ranks that don't write."""
+    report: Report
+    progress: Progress
+
+    def events(self, overdue: DueTasks) -> Generator[Event, None, None]:
+        """However it ends, the last finished step is saved."""
+        trainer = self.trainer
+        try:
+            yield self._log("start", steps=trainer.settings.steps, ranks=trainer.ranks.count)
+            yield from self._tasks(overdue)
+            yield from self._steps()
+        except BaseException as stop:
+            last_words = self._wind_up(stop)
+            if not isinstance(stop, GeneratorExit):
+                yield from last_words
+            raise
+        yield self._log("end", outcome="finished")
+
+    def _steps(self) -> Iterator[Event]:
+        trainer, settings, ranks = self.trainer, self.trainer.settings, self.trainer.ranks
+        meter = ThroughputMeter(trainer.network.device)
+        batches = settings.accumulation
+        if trainer.step < settings.steps:
+            trainer.probe_memory(self._cancellable(self.loader.largest()))  # Runs out of memory now, if it ever will.
+        positions = range(trainer.step * batches + ranks.rank, settings.steps * batches, ranks.count)
+        with closing(prefetched(self.loader.draw, positions, ahead=2)) as draws:
+            while trainer.step < settings.steps:
+                yield self._step(self._cancellable(islice(draws, batches // ranks.count)), meter)
+                yield from self._tasks(due_at(trainer.step, settings, bool(self.loader.held_out)))
+
+    def _step(self, draws: Iterator[SeededBatch], meter: ThroughputMeter) -> Event:
+        trainer, began = self.trainer, time.perf_counter()
+        result = trainer.train_step(draws)
+        if not result.suspects:
+            figures = {name: getattr(result, name) for name in ("loss", "learning_rate", "gradient_norm", "epoch")}
+            pace = meter.figures(time.perf_counter() - began, trainer.settings.steps - trainer.step)
+            return self._log("step", **figures, **pace)
+        names = [path.name for path in dict.fromkeys(result.suspects)]
+        if trainer.bad_steps >= min(MAX_BAD_STEPS, trainer.settings.steps):
+            message = (
+                f"The loss was not finite for {trainer.bad_steps} steps in a row, up to step {trainer.step} on "
+                f"{', '.join(names)}: lower the learning rate or use fp32 in a new run, and check the model file."
+            )
+            trainer.undo_skipped_step()  # Or else starting again and again would skip its way to the end.
+            raise KilnError(message)
+        self.report.note(f"Skipped a step whose loss or gradient was not finite, on {', '.join(names)}.")
+        return self._log("skipped", items=names)
+
+    def _tasks(self, due: DueTasks) -> Iterator[Event]:
+        trainer, writer = self.trainer, self.writer
+        if due.validate:
+            loss = trainer.validate(
+                self._cancellable(self.loader.validation((trainer.ranks.rank, trainer.ranks.count)))
+            )
+            if not math.isfinite(loss):
+                self.report.note(f"The validation loss at step {trainer.step} was not finite.")
+            elif writer:
+                yield writer.validated(loss)
+        if writer and (due.checkpoint or writer.saved < trainer.step == trainer.settings.steps):
+            yield writer.save(checkpoint=due.checkpoint)
+        if writer and self.previews:
+            for number in due.previews:
+                with trainer.evaluating():
+                    event = self.previews.make(number, trainer.network, self.run, trainer.step, self._tick)
+                if "reason" in event:
+                    self.report.note(f"A preview failed, and training went on. {event['reason']}")
+                yield writer.log(event)
+
+    def _wind_up(self, stop: BaseException) -> list[Event]:
+        trainer, writer, events = self.trainer, self.writer, []
+        if writer and trainer.consistent and trainer.step > max(writer.saved, trainer.bad_steps):
+            try:
+                events.append(writer.save(checkpoint=False))
+            except KilnError:
+                if not isinstance(stop, KilnError):  # Which would be the first cause, and the one to show.
+                    raise
+        with suppress(KilnError):
+            events.append(self._log("end", outcome="failed" if isinstance(stop, Exception) else "cancelled"))
+        return events
+
+    def _tick(self) -> None:
+        self.progress("Training", self.trainer.step, self.trainer.settings.steps)
+
+    def _cancellable(self, draws: Iterable[SeededBatch]) -> Iterator[SeededBatch]:
+        for draw in draws:
+            self._tick()
+            yield draw
+
+    def _log(self, kind: str, **fields: object) -> Event:
+        event = {"event": kind, "step": self.trainer.step, **fields}
+        return self.writer.log(event) if self.writer else event
 
 
 def _rewind(run: Run, settings: TrainSettings, loader: BatchLoader) -> tuple[int, tuple[object, ...], bool]:
-    """The step to go on from, the chores still due there, and whether nothing at all is left to do."""
+    """The step to go on from, the tasks still due there, and whether nothing at all is left to do."""
     first = run.saved_step()
     run.rewind(first)
     due = due_at(first, settings, bool(loader.held_out), run.events())
     return first, astuple(due), first == settings.steps and not due and run.lora_is_current()
 
 
-def _note_best(report: Report, run: Run, ranks: Ranks) -> None:
-    if ranks.is_main and (best := best_validation(run.events())):
+def _sum_up(model: Trainable, run: Run, ranks: Ranks, report: Report) -> None:
+    if not ranks.is_main:
+        return
+    model.review(run.lora, report)
+    if best := best_validation(run.events()):
         report.note(f"{run.best.name} is step {best['step']}, with a validation loss of {best['validation_loss']:.4f}.")
 
 
-def _describe(report: Report, model: Model, trainer: Trainer, loader: BatchLoader) -> None:
-    loaded, settings, adapter = trainer.denoiser.loaded, trainer.settings, trainer.adapter
+def _describe(report: Report, trainer: Trainer, loader: BatchLoader) -> None:
+    network, settings, adapter = trainer.network, trainer.settings, trainer.adapter
     values = sum(parameter.numel() for parameter in adapter.parameters.values())
     report.engaged["adapter"] = (
         f"{TITLES[adapter.kind]} of rank {adapter.rank} and alpha {adapter.alpha:g}, "
         f"{values:,} values on {len(adapter.layers)} layers"
     )
     report.engaged["optimizer"] = f"{settings.optimizer} at {settings.learning_rate:g}"
-    report.engaged["precision"] = f"{dtype_name(loaded.dtype)} on {loaded.device}, LoRA and loss in fp32"
+    report.engaged["precision"] = f"{dtype_name(network.dtype)} on {network.device}, LoRA and loss in fp32"
+    if trainer.loss_scale > 1:
+        report.engaged["loss scaling"] = "keeps fp16's gradients in range"
     if trainer.ranks.count > 1:
         report.engaged["data parallel"] = f"{trainer.ranks.count} ranks share {settings.accumulation} batches a step"
     if settings.gradient_checkpointing:
-        report.engaged["gradient checkpointing"] = "per block"
+        report.engaged.setdefault("gradient checkpointing", "per block")
     if loader.pinned:
         report.engaged["pinned memory"] = "batches are copied without blocking"
     elif settings.pin_memory:
         report.not_engaged["pinned memory"] = "it needs CUDA"
     if settings.validate_every and not loader.held_out:
         report.not_engaged["validation"] = "the dataset holds nothing out: give it a validation split"
-    for lora in model.loras:
-        report.note(f"Trained on top of {lora.path.name}, which the new LoRA does not contain: use the two together.")

@@ -1,4 +1,4 @@
-"""The flow objective, and the learning rate over time."""
+"""The loss, its noise levels, and the learning rate over time."""
 
 import math
 
@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from ..cache.batch import Batch
-from ..model.base import Denoiser, Loaded
 from ..schedule import shifted
 from ..settings.train import TrainSettings
+from .trainable import TrainingNetwork
 
 _MODE_SCALE = 1.29
 _LEAST_SIGMA = 0.001
 
 
-def draw_sigmas(count: int, settings: TrainSettings, generator: torch.Generator, tokens: int = 256) -> Tensor:
-    """Noise levels, by the modes of kohya's trainers. `tokens`, per frame, matters to flux_shift alone."""
+def draw_levels(count: int, settings: TrainSettings, generator: torch.Generator, tokens: int = 256) -> Tensor:
+    """Noise levels in 0..1, by the modes of kohya's trainers. `tokens`, per frame, matters to flux_shift alone."""
     mode, mean, scale = settings.timestep_sampling, settings.timestep_mean, settings.timestep_scale
     if mode in ("uniform", "sigma", "mode"):
         levels = torch.rand(count, generator=generator)
@@ -40,25 +40,18 @@ def loss_weights(sigmas: Tensor, weighting: str) -> Tensor:
     return torch.ones_like(sigmas)
 
 
-def autocast(loaded: Loaded) -> torch.autocast:
-    """Brings an adapter's fp32 weights to the model's precision for its products."""
-    if loaded.dtype == torch.float32:
-        return torch.autocast(loaded.device.type, enabled=False)
-    return torch.autocast(loaded.device.type, loaded.dtype)
-
-
-def flow_loss(
-    denoiser: Denoiser, batch: Batch, sigmas: Tensor, generator: torch.Generator, weighting: str = "none"
+def training_loss(
+    network: TrainingNetwork, batch: Batch, levels: Tensor, generator: torch.Generator, weighting: str = "none"
 ) -> Tensor:
-    """Weighted mean squared error of the velocity, in fp32. Noise is drawn on the CPU, so any device sees the same."""
-    device = denoiser.loaded.device
-    noise = torch.randn(batch.latents.shape, generator=generator).to(device)
-    batch, sigmas = batch.to(device), sigmas.to(device)
-    levels = sigmas.view(-1, 1, 1, 1, 1)
-    prepared = denoiser.prepare(batch.conditions)
-    with autocast(denoiser.loaded):
-        velocity = denoiser(torch.lerp(batch.latents, noise, levels), sigmas, prepared)
-    return ((velocity - (noise - batch.latents)).square() * (batch.weights * loss_weights(levels, weighting))).mean()
+    """Weighted mean squared error, in fp32. Noise is drawn on the CPU, so that any device sees the same."""
+    noise = torch.randn(batch.latents.shape, generator=generator).to(network.device)
+    batch, levels = batch.to(network.device), levels.to(network.device)
+    error = network.prediction_error(batch.latents, noise, levels, batch.conditions, generator)
+    by_level = loss_weights(levels, weighting)
+    loss = (error.picture.square() * (batch.weights * by_level.view(-1, 1, 1, 1, 1))).mean()
+    if error.sound is not None:
+        loss = loss + (error.sound.square().mean(dim=1) * by_level).mean()
+    return loss
 
 
 def learning_rate(settings: TrainSettings, step: int) -> float:

@@ -2,16 +2,21 @@
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..errors import KilnError
-from ..model.model import Model
+from ..report import Report
 from ..settings.train import FREE_ON_RESUME, TrainSettings
+from ..settings.workload import Workload
 from ..weights.lora import Lora
-from .adapter.layers import chosen_layers
+from .adapter.adapter import factor_shapes
+from .adapter.layers import Layer, chosen_layers
 from .adapter.start import fitted
+from .loader import BatchLoader
 from .optimizers import optimizer_class
+from .trainable import Trainable
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,8 @@ class RunPlan:
     settings: TrainSettings
     """With the defaults filled in, and with `accumulation` counting the batches of all ranks."""
     model: dict[str, str]
+    """Its name, and `Trainable.identity`."""
+    layers: list[Layer]
     start: Lora | None
 
     def record(self) -> dict[str, Any]:
@@ -31,21 +38,42 @@ class RunPlan:
         shared = {
             name: value for name, value in self.record().items() if name in timing or not FREE_ON_RESUME.fullmatch(name)
         }
-        return hashlib.sha256(json.dumps([shared, self.model["identity"], data]).encode()).hexdigest()
+        base = [self.model["identity"], self.model["quantization"]]
+        return hashlib.sha256(json.dumps([shared, base, data]).encode()).hexdigest()
 
 
-def plan_run(model: Model, settings: TrainSettings, ranks: int = 1) -> RunPlan:
-    family, start = model.family, None
-    family.require_training()
-    model.check(family.denoiser_roles)
+def plan_run(model: Trainable, settings: TrainSettings, ranks: int = 1) -> RunPlan:
+    model.check()
     optimizer_class(settings.optimizer)
-    if model.accel.quantize == "int4" and settings.adapter != "lora":
-        raise KilnError(f"PEFT cannot train a {settings.adapter} on int4 weights: choose int8, or the adapter lora.")
-    layers = chosen_layers(family, model.spec("dit").skeleton, settings)
-    if settings.preview_prompts and not family.video and (settings.preview_frames or 1) > 1:
-        raise KilnError(f"{family.title} makes pictures, but preview_frames is {settings.preview_frames}: set it to 1.")
-    if settings.start_from:
-        start = model.with_lora(settings.start_from).loras[-1]
-        settings = fitted(settings, start, set(layers))
+    title, media = model.encoders.title, model.encoders.media
+    layers = chosen_layers(model.layers(), settings, title)
+    if settings.preview_prompts and not media.video and (settings.preview_frames or 1) > 1:
+        raise KilnError(f"{title} makes pictures, but preview_frames is {settings.preview_frames}: set it to 1.")
+    settings.previews(media)
+    start = model.read_lora(settings.start_from) if settings.start_from else None
+    if start:
+        settings = fitted(settings, start, {layer.path for layer in layers})
     settings = replace(settings.filled(model.defaults), accumulation=settings.accumulation * ranks)
-    return RunPlan(settings, {"name": model.name, "identity": model.identity(family.denoiser_roles)}, start)
+    return RunPlan(settings, {"name": model.name, **model.identity()}, layers, start)
+
+
+def fitted_to_memory(
+    model: Trainable, plan: RunPlan, loader: BatchLoader, report: Report
+) -> tuple[Trainable, TrainSettings]:
+    """By the largest batch. Neither offload nor checkpointing changes what is learnt."""
+    settings = plan.settings
+    rows = loader.batch_per_shape()[0]
+    width, height = rows[0].item.bucket
+    shapes = [shape for layer in plan.layers for shape in factor_shapes(layer.shape, settings).values()]
+    workload = Workload(
+        rows[0].item.frames,
+        height,
+        width,
+        len(rows),
+        start_image=settings.task == "image-to-video",
+        trained_values=sum(map(math.prod, shapes)),
+        checkpointing=settings.gradient_checkpointing,
+        vae_tile=model.encoders.tile if settings.preview_prompts else None,
+    )
+    model, workload = model.fitted(workload, report)
+    return model, replace(settings, gradient_checkpointing=workload.checkpointing)

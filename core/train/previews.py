@@ -5,32 +5,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-import torch
 from PIL import Image, ImageSequence
 from torch import Tensor
 
-from .. import schedule
-from ..accel.step_cache.run import StepCacheRun
-from ..cache.encoding import item_pixels
 from ..cache.index import Cache
+from ..cache.pixels import item_pixels
 from ..errors import KilnError, explained
 from ..files import write_bytes
 from ..media.charts import save_png, to_image
-from ..model import vae
-from ..model.base import Denoiser, Tensors
-from ..model.component import Component
-from ..model.model import Model
 from ..progress import Progress
-from ..report import Report
-from ..sample.conditions import encode_conditions
-from ..sample.sampler import denoise
-from ..settings.request import SIZE_STEP, Request
+from ..settings.request import Request
 from ..settings.train import TrainSettings
-from .objective import autocast
 from .run.folder import Event, Run
+from .trainable import Trainable, TrainingNetwork
 
 _MOST_DEFAULT_STEPS = 20
 
@@ -39,45 +29,32 @@ Tick = Callable[[], None]
 
 
 class Previews:
-    def __init__(self, model: Model, cache: Cache, settings: TrainSettings, device: torch.device) -> None:
-        self._model, self._cache, self._device = model, cache, device
+    def __init__(self, model: Trainable, cache: Cache, settings: TrainSettings) -> None:
+        self._model = model
+        self._cache = cache
         self._requests = [_filled(request, model, cache) for request in settings.previews()]
-        self._conditions: dict[int, list[Tensors]] = {}
+        self._encoded: dict[int, Any] = {}
         self._failures: dict[int, str] = {}
 
     def encode(self, tick: Tick) -> None:
-        """Once, before the DiT takes the device. An encoder that has to be loaded for it is dropped afterwards."""
-        parts = self._model.components.items()
-        borrowed = replace(self._model, components={r: p if p.loaded else Component(p.spec) for r, p in parts})
+        """Once, before the network takes the device."""
         for number, request in enumerate(self._requests):
             with self._attempt(number, tick) as progress:
                 if self._cache.settings.start_frames:
                     request = replace(request, start_image=_first_frame(self._cache))
-                self._conditions[number] = encode_conditions(borrowed, request, self._device, progress)
+                self._encoded[number] = self._model.encode_preview(request, progress)
 
-    def make(self, number: int, denoiser: Denoiser, run: Run, step: int, tick: Tick) -> Event:
+    def make(self, number: int, network: TrainingNetwork, run: Run, step: int, tick: Tick) -> Event:
         about = {"step": step, "number": number, "prompt": self._requests[number].prompt}
-        if number in self._conditions:
+        if number in self._encoded:
             with self._attempt(number, tick) as progress:
-                pixels = self._sample(self._requests[number], self._conditions[number], denoiser, progress)
+                pixels = network.preview(self._requests[number], self._encoded[number], progress)
+                if not pixels.isfinite().all():
+                    raise KilnError("The sample holds NaN or infinite values: lower the learning rate, or use fp32.")
                 file = run.preview(step, number, ".png" if len(pixels) == 1 else ".webp")
                 _save(file, pixels, self._model.defaults.fps)
                 return {"event": "preview", **about, "file": run.relative(file)}
         return {"event": "preview_failed", **about, "reason": self._failures[number]}
-
-    def _sample(self, request: Request, conditions: list[Tensors], denoiser: Denoiser, progress: Progress) -> Tensor:
-        assert request.frames and request.height and request.width and request.steps and request.shift
-        model = self._model
-        shape = model.family.latent_shape(model.spec("vae"), request.frames, request.height, request.width)
-        noise = torch.randn(1, *shape, generator=torch.Generator().manual_seed(request.seed)).to(self._device)
-        every_step = StepCacheRun(None, schedule.sigmas(request.steps, request.shift), None, Report())
-        with autocast(denoiser.loaded):
-            latent = denoise(denoiser, conditions, noise, request, every_step, progress).cpu()
-        with model.use(["vae"], self._device, progress, precision=request.vae.precision) as loaded:
-            pixels = vae.decode(model, loaded, latent, request.vae, partial(progress, "Decoding", 0, 1))
-        if not pixels.isfinite().all():
-            raise KilnError("The sample holds NaN or infinite values: lower the learning rate, or use fp32.")
-        return pixels
 
     @contextmanager
     def _attempt(self, number: int, tick: Tick) -> Iterator[Progress]:
@@ -116,13 +93,14 @@ def preview_frames(files: Sequence[Path]) -> list[Image.Image]:
     return [frame for frame in frames if frame.size == frames[0].size]
 
 
-def _filled(request: Request, model: Model, cache: Cache) -> Request:
+def _filled(request: Request, model: Trainable, cache: Cache) -> Request:
     """By default a preview has the commonest shape of the data, which the device is known to hold."""
     (width, height), frames = Counter((e.item.bucket, e.item.frames) for e in cache.entries).most_common(1)[0][0]
+    step = model.encoders.media.size_step
     return replace(
         request,
-        width=request.width or max(SIZE_STEP, width - width % SIZE_STEP),
-        height=request.height or max(SIZE_STEP, height - height % SIZE_STEP),
+        width=request.width or max(step, width - width % step),
+        height=request.height or max(step, height - height % step),
         frames=request.frames or frames,
         steps=request.steps or min(model.defaults.steps, _MOST_DEFAULT_STEPS),
         vae=cache.settings.vae,

@@ -2,42 +2,43 @@
 
 import uuid
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import torch
-
 from ..cache.builder import build_cache
+from ..cache.encoders import Encoders
 from ..cache.index import Cache, index
 from ..cache.pending import missing
 from ..cache.store import Store
 from ..data.types import Dataset
 from ..files import PARTIAL_SUFFIX, write_bytes
-from ..model.model import Model
+from ..paths import ANYWHERE, Roots
 from ..progress import Progress
 from ..settings.cache import CacheSettings
 from .ranks import Ranks
 
 
 def build_together(
-    model: Model,
+    encoders: Encoders,
     dataset: Dataset,
     folder: Path,
-    device: torch.device,
     settings: CacheSettings,
     ranks: Ranks,
     progress: Progress,
+    roots: Roots = ANYWHERE,
 ) -> Cache:
     """The ranks that see one folder divide its work, so every machine ends with a whole cache."""
+    build = partial(build_cache, encoders, dataset, folder, roots=roots, progress=progress)
     if ranks.count == 1:
-        return build_cache(model, dataset, folder, device, settings, progress=progress)
-    absent = {job.key for job in missing(index(model, dataset, Store(folder), settings, device), progress)}
+        return build(settings)
+    absent = {entry.key for entry in missing(index(encoders, dataset, Store(folder), settings), progress)}
     peers = _sharing(folder, ranks)
     place, keeping = peers.index(ranks.rank), replace(settings, prune=False)
-    part = build_cache(model, dataset, folder, device, keeping, progress=progress, share=(place, len(peers)))
+    part = build(keeping, share=(place, len(peers)))
     everyones = ranks.gather({"imported": part.imported, "notes": part.notes})
     reports = [everyones[peer] for peer in peers]
     # Makes what a network disk has not shown yet. One rank per folder prunes, now that nobody else writes.
-    cache = build_cache(model, dataset, folder, device, keeping if place else settings, progress=progress)
+    cache = build(keeping if place else settings)
     ranks.gather()
 
     new = {

@@ -5,19 +5,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..model.base import Denoiser
 from ..settings.train import TrainSettings
 from .adapter.adapter import Adapter
 from .loader import SeededBatch
-from .objective import draw_sigmas, flow_loss, learning_rate
+from .objective import draw_levels, learning_rate, training_loss
 from .optimizers import averages, make_optimizer, pack_state, unpack_state
 from .ranks import Ranks
+from .trainable import TrainingNetwork
 
-_VALIDATION_SIGMAS = (0.2, 0.5, 0.8)
+_VALIDATION_LEVELS = (0.2, 0.5, 0.8)
+_FP16_LOSS_SCALE = 2.0**16
+"""Unscaled, most of a mean's gradient is below fp16's range."""
+_LOSS_SCALE_GROWS_EVERY = 500
 
 
 @dataclass(frozen=True)
@@ -31,15 +35,26 @@ class StepResult:
     """With Prodigy, times the step size that it has found."""
 
 
+class _BatchResult(NamedTuple):
+    loss: float
+    epoch: int
+    paths: list[str]
+
+
 class Trainer:
     def __init__(
-        self, denoiser: Denoiser, adapter: Adapter, settings: TrainSettings, ranks: Ranks | None = None
+        self, network: TrainingNetwork, adapter: Adapter, settings: TrainSettings, ranks: Ranks | None = None
     ) -> None:
         """`settings.accumulation` counts the batches of all ranks."""
-        self.denoiser, self.adapter, self.settings, self.ranks = denoiser, adapter, settings, ranks or Ranks()
+        self.network = network
+        self.adapter = adapter
+        self.settings = settings
+        self.ranks = ranks or Ranks()
         self._parameters = list(adapter.parameters.values())
         with torch.inference_mode(False):
-            self.optimizer = make_optimizer(self._parameters, settings, denoiser.loaded.device)
+            self.optimizer = make_optimizer(self._parameters, settings, network.device)
+        self._most_loss_scale = _FP16_LOSS_SCALE if network.dtype == torch.float16 else 1.0
+        self.loss_scale = self._most_loss_scale
         self.step = 0
         self.bad_steps = 0
         """How many of the latest steps were skipped."""
@@ -51,13 +66,18 @@ class Trainer:
     def train_step(self, draws: Iterable[SeededBatch]) -> StepResult:
         """Accumulate over the draws and update. An exception from `draws` leaves the last step's state."""
         self.optimizer.zero_grad()
-        taken = [(self._backward(draw), draw.epoch, [str(path) for path in draw.batch.paths]) for draw in draws]
-        self.ranks.sum_gradients(self._parameters)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self.settings.max_grad_norm or math.inf).item()
-        everyones = self.ranks.gather([(loss.item(), epoch, paths) for loss, epoch, paths in taken])
-        losses, epochs, batches = zip(*(row for rows in everyones for row in rows), strict=True)
-        faulty = [batch for batch, loss in zip(batches, losses, strict=True) if not math.isfinite(loss)]
-        suspects = tuple(Path(path) for batch in faulty or (() if math.isfinite(norm) else batches) for path in batch)
+        scale = self.loss_scale
+        taken = [(draw, self._backward(draw, scale)) for draw in draws]
+        norm, results = self._reduce(taken, scale)
+        while scale > 1 and not math.isfinite(norm) and all(math.isfinite(result.loss) for result in results):
+            # The scale overflowed, not the model: take the same batches again, so that no step is lost to it.
+            self.optimizer.zero_grad()
+            scale = max(1.0, scale / 4)
+            norm, results = self._reduce([(draw, self._backward(draw, scale)) for draw, _ in taken], scale)
+        faulty = [result for result in results if not math.isfinite(result.loss)]
+        if not faulty and not math.isfinite(norm):
+            faulty = results
+        suspects = tuple(Path(path) for result in faulty for path in result.paths)
 
         rate = learning_rate(self.settings, self.step)
         self.consistent = False
@@ -67,24 +87,38 @@ class Trainer:
             self.optimizer.step()
         self.step += 1
         self.bad_steps = self.bad_steps + 1 if suspects else 0
+        if not suspects:
+            self.loss_scale = scale
+        if self.step % _LOSS_SCALE_GROWS_EVERY == 0:
+            self.loss_scale = min(self._most_loss_scale, 2 * self.loss_scale)
         self.consistent = True
         self.optimizer.zero_grad()
         rate *= self.optimizer.param_groups[0].get("d", 1)
-        return StepResult(sum(losses) / len(losses), norm, max(epochs), suspects, rate)
+        loss = sum(result.loss for result in results) / len(results)
+        return StepResult(loss, norm, max(result.epoch for result in results), suspects, rate)
+
+    def _reduce(self, taken: list[tuple[SeededBatch, Tensor]], scale: float) -> tuple[float, list[_BatchResult]]:
+        """Sum the gradients of all ranks, unscale and clip them. Returns their norm, and every rank's batches."""
+        self.ranks.sum_gradients(self._parameters)
+        if scale != 1:
+            torch._foreach_div_([p.grad for p in self._parameters if p.grad is not None], scale)
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self.settings.max_grad_norm or math.inf).item()
+        own = [_BatchResult(loss.item(), draw.epoch, list(map(str, draw.batch.paths))) for draw, loss in taken]
+        return norm, [_BatchResult(*result) for results in self.ranks.gather(own) for result in results]
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def probe_memory(self, draws: Iterable[SeededBatch]) -> None:
         """Take the memory that these batches need, and learn nothing."""
         for draw in draws:
-            self._backward(draw)
+            self._backward(draw, self.loss_scale)
         self.optimizer.zero_grad()
 
-    def _backward(self, draw: SeededBatch) -> Tensor:
-        rows, *_, height, width = draw.batch.latents.shape
-        sigmas = draw_sigmas(rows, self.settings, draw.generator, (height // 2) * (width // 2))
-        loss = flow_loss(self.denoiser, draw.batch, sigmas, draw.generator, self.settings.loss_weighting)
-        (loss / self.settings.accumulation).backward()
+    def _backward(self, draw: SeededBatch, scale: float) -> Tensor:
+        generator = draw.generator()
+        levels = draw_levels(len(draw.batch.latents), self.settings, generator, draw.tokens)
+        loss = training_loss(self.network, draw.batch, levels, generator, self.settings.loss_weighting)
+        (loss * scale / self.settings.accumulation).backward()
         return loss.detach()
 
     def undo_skipped_step(self) -> None:
@@ -113,13 +147,14 @@ class Trainer:
     def validate(self, draws: Iterable[SeededBatch]) -> float:
         """The mean loss over all ranks' draws, at fixed noise levels and without loss weighting."""
         with self.evaluating():
-            own = [
-                flow_loss(self.denoiser, draw.batch, torch.tensor([sigma]), draw.generator).item()
-                for draw in draws
-                for sigma in _VALIDATION_SIGMAS
-            ]
+            own = [loss for draw in draws for loss in self._at_fixed_levels(draw)]
         losses = [loss for share in self.ranks.gather(own) for loss in share]
         return math.fsum(losses) / len(losses)
+
+    def _at_fixed_levels(self, draw: SeededBatch) -> Iterator[float]:
+        generator = draw.generator()
+        for level in _VALIDATION_LEVELS:
+            yield training_loss(self.network, draw.batch, torch.tensor([level]), generator).item()
 
     def release(self) -> None:
         """Frees the memory now. After a cancel, the traceback refers to this trainer until the next collection."""
@@ -132,6 +167,7 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         return {
             "bad_steps": torch.tensor([self.bad_steps]),
+            **({"loss_scale": torch.tensor([self.loss_scale])} if self._most_loss_scale > 1 else {}),
             **{f"weight/{name}": p.detach().to("cpu", copy=True) for name, p in self.adapter.parameters.items()},
             **{f"optimizer/{key}": value for key, value in pack_state(self.optimizer).items()},
         }
@@ -141,4 +177,6 @@ class Trainer:
         for name, parameter in self.adapter.parameters.items():
             parameter.data.copy_(tensors[f"weight/{name}"])
         unpack_state(self.optimizer, {key.removeprefix("optimizer/"): value for key, value in tensors.items()})
-        self.step, self.bad_steps = step, int(tensors["bad_steps"])
+        self.step = step
+        self.bad_steps = int(tensors["bad_steps"])
+        self.loss_scale = min(self._most_loss_scale, float(tensors.get("loss_scale", math.inf)))

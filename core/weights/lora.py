@@ -1,21 +1,19 @@
-"""LoRA, LoKr and LoHa files: reading any common naming, and writing the host's."""
+"""LoRA, LoKr and LoHa files, in any common naming."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from ..errors import KilnError
 from .checkpoint import Checkpoint
-from .factors import PER_ROW, SCALED, Factors, fuse, kind_of, rank_of, shape_of, whole
+from .factors import PER_ROW, SCALED, Factors, kind_of, rank_of, shape_of, whole
 from .naming import Naming, WeightSlice
 
 _KEY = re.compile(r"(.+?)\.(lora[._](?:down|up)|lora_[AB]|(?:lokr|hada)_\w+|alpha)(\.default)?(\.weight)?")
-_SUFFIXES = {"down": "lora_down.weight", "up": "lora_up.weight"}
 _FACTORS = {
     "lora_down": "down",
     "lora.down": "down",
@@ -138,25 +136,3 @@ def _own_rows(factors: Factors, source: WeightSlice) -> dict[str, Tensor]:
             return {}
         own |= {name: part[:, live], partner: factors[partner][live]}
     return own
-
-
-def host_modules(layers: Iterable[str], host: Naming) -> dict[str, list[str]]:
-    """The layers under the name of the host's module that holds them, in the order of its rows."""
-    modules: dict[str, dict[int, str]] = defaultdict(dict)
-    for layer in layers:
-        source = host(f"{layer}.weight")
-        modules[flat(source.key.removesuffix(".weight"))][source.part] = layer
-    return {name: [parts[part] for part in sorted(parts)] for name, parts in modules.items()}
-
-
-def kohya_tensors(layers: Mapping[str, Factors], alpha: float, rank: int, host: Naming) -> dict[str, Tensor]:
-    """The file's contents for each layer's factors. Layers that the host fuses become one module."""
-    tensors: dict[str, Tensor] = {}
-    for module, members in host_modules(layers, host).items():
-        factors = fuse([layers[layer] for layer in members])
-        stored_rank = rank_of(factors)
-        if stored_rank is None:
-            factors["lokr_w1"] = factors["lokr_w1"] * (alpha / rank)
-        factors["alpha"] = torch.tensor(float(rank) if stored_rank is None else alpha * stored_rank / rank)
-        tensors |= {f"lora_unet_{module}.{_SUFFIXES.get(name, name)}": value for name, value in factors.items()}
-    return tensors

@@ -2,14 +2,13 @@ from dataclasses import replace
 
 import pytest
 from accelerated import accelerated
-from kit import CPU, cached, pictures
+from kit import cached, pictures, training
 
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
 from framekiln.core.model import memory
 from framekiln.core.report import Report
 from framekiln.core.settings.train import TrainSettings
-from framekiln.core.train.loop import train
 from framekiln.core.train.run.folder import Run
 
 SETTINGS = TrainSettings(steps=3, rank=2, gradient_checkpointing=False)
@@ -21,7 +20,7 @@ def trained(tmp_path):
 
     def run(name, settings=SETTINGS, **accel):
         folder, report = Run(tmp_path / name / "run"), Report()
-        events = list(train(accelerated(open_model("tiny-anima"), **accel), cache, settings, folder, CPU, report))
+        events = list(training(accelerated(open_model("tiny-anima"), **accel), cache, settings, folder, report))
         return folder.lora.read_bytes(), report, [event["loss"] for event in events if "loss" in event]
 
     return run
@@ -46,7 +45,6 @@ def test_a_lora_learns_on_a_quantized_base(trained, scheme):
 
 
 @pytest.mark.parametrize("adapter", ["lokr", "loha"])
-def test_lokr_and_loha_train_on_8_bits_and_are_refused_on_4(trained, adapter):
-    assert len(trained("eight", replace(SETTINGS, adapter=adapter), quantize="int8")[2]) == 3
-    with pytest.raises(KilnError, match="on int4 weights"):
-        trained("four", replace(SETTINGS, adapter=adapter), quantize="int4")
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_lokr_and_loha_train_on_quantized_weights(trained, adapter, scheme):
+    assert len(trained(scheme, replace(SETTINGS, adapter=adapter), quantize=scheme)[2]) == 3

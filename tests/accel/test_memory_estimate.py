@@ -5,7 +5,7 @@ import pytest
 import torch
 from accelerated import accelerated, sampled
 from goldens import layout_checkpoint
-from kit import CPU
+from kit import CPU, adapter_for
 from oracles import REPO
 
 from framekiln.core.cache.batch import Batch
@@ -14,10 +14,10 @@ from framekiln.core.families.opening import open_model
 from framekiln.core.model import memory
 from framekiln.core.model.component import Component
 from framekiln.core.model.memory import GB, Workload
+from framekiln.core.pipeline.trainable import FamilyNetwork
 from framekiln.core.report import Report
 from framekiln.core.settings.train import TrainSettings
-from framekiln.core.train.adapter.adapter import attached
-from framekiln.core.train.objective import flow_loss
+from framekiln.core.train.objective import training_loss
 
 peak_bytes = runpy.run_path(REPO / "benchmarks/harness.py")["peak_bytes"]
 
@@ -72,16 +72,17 @@ def test_the_estimate_is_within_20_per_cent_of_the_measured_peak(name, workload,
             if not workload.trained_values:
                 with torch.no_grad():
                     return denoiser(latents, torch.ones(workload.batch), denoiser.prepare([text]))
-            with attached(
-                model.family, loaded.nets["dit"], TrainSettings(rank=8).filled(model.defaults), CPU
-            ) as adapter:
+            adapter = adapter_for(model, TrainSettings(rank=8))
+            with adapter.attached(loaded.nets["dit"]):
                 optimizer, batch = (
                     torch.optim.AdamW(adapter.parameters.values()),
                     Batch((), latents, (text,) * workload.batch, torch.ones(1)),
                 )
                 values[0] = sum(parameter.numel() for parameter in adapter.parameters.values())
                 for _ in range(2):
-                    flow_loss(denoiser, batch, torch.full((workload.batch,), 0.5), torch.Generator()).backward()
+                    training_loss(
+                        FamilyNetwork(model, denoiser), batch, torch.full((workload.batch,), 0.5), torch.Generator()
+                    ).backward()
                     optimizer.step()
 
     measured = peak_bytes(work)

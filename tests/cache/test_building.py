@@ -19,6 +19,7 @@ from framekiln.core.cache.store import DamagedEntryError
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import ASSETS, open_model
 from framekiln.core.paths import Roots
+from framekiln.core.pipeline.encoders import FamilyEncoders
 from framekiln.core.settings.cache import CacheSettings
 from framekiln.core.settings.model import VaeOptions
 from framekiln.core.threads import prefetched
@@ -181,9 +182,9 @@ def test_cancel_keeps_what_is_done_and_leaves_no_thread(tmp_path, build):
 
     model, dataset = open_model("tiny-anima"), build().dataset
     with pytest.raises(KeyboardInterrupt):
-        build_cache(model, dataset, tmp_path / "other", CPU, progress=cancel)
+        build_cache(FamilyEncoders(model, CPU), dataset, tmp_path / "other", progress=cancel)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("framekiln")]
-    assert counts(build_cache(model, dataset, tmp_path / "other", CPU)) == (2, 0)
+    assert counts(build_cache(FamilyEncoders(model, CPU), dataset, tmp_path / "other")) == (2, 0)
 
 
 def test_pruning_removes_only_our_unused_entries(tmp_path, build):
@@ -201,7 +202,10 @@ def test_a_link_in_the_cache_cannot_lead_out_of_the_roots(tmp_path, build):
     (tmp_path / "allowed/latents").symlink_to(tmp_path / "cache/latents")
     with pytest.raises(KilnError, match="outside the allowed"):
         build_cache(
-            open_model("tiny-anima"), dataset, tmp_path / "allowed", CPU, roots=Roots([tmp_path / "allowed"], "add it")
+            FamilyEncoders(open_model("tiny-anima"), CPU),
+            dataset,
+            tmp_path / "allowed",
+            roots=Roots([tmp_path / "allowed"], "add it"),
         )
 
 

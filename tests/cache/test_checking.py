@@ -8,6 +8,7 @@ from framekiln.core.cache.check import check_cache
 from framekiln.core.cache.store import Store
 from framekiln.core.families.opening import open_model
 from framekiln.core.model import vae
+from framekiln.core.pipeline.encoders import FamilyEncoders
 from framekiln.core.settings.cache import CacheSettings
 
 
@@ -17,16 +18,20 @@ def built(tmp_path):
     return model, cached(model, pictures(tmp_path / "data"), tmp_path / "cache", batch_size=4)
 
 
+def checked(model, cache, *stages):
+    return check_cache(FamilyEncoders(model, CPU), cache, *stages)
+
+
 def failures(model, cache, *stages):
-    verdict = check_cache(model, cache, CPU, stages)
+    verdict = checked(model, cache, stages)
     assert not verdict.passed
     return {name: " ".join(stage.problems) for name, stage in verdict.stages.items() if stage.status == "fail"}
 
 
 def test_a_sound_cache_passes_and_stages_can_be_skipped(built):
-    verdict = check_cache(*built, CPU)
+    verdict = checked(*built)
     assert [stage.status for stage in verdict.stages.values()] == ["pass"] * 3 and verdict.sheet.height > 2 * 192
-    assert [stage.status for stage in check_cache(*built, CPU, ["text"]).stages.values()] == [
+    assert [stage.status for stage in checked(*built, ["text"]).stages.values()] == [
         "skipped",
         "pass",
         "skipped",
@@ -35,8 +40,8 @@ def test_a_sound_cache_passes_and_stages_can_be_skipped(built):
 
 def test_an_image_to_video_cache_passes(tmp_path):
     model = open_model("tiny-hunyuan15")
-    verdict = check_cache(
-        model, cached(model, clips(tmp_path / "data"), tmp_path / "cache", CacheSettings(start_frames=True)), CPU
+    verdict = checked(
+        model, cached(model, clips(tmp_path / "data"), tmp_path / "cache", CacheSettings(start_frames=True))
     )
     assert verdict.passed and "start_latent" in verdict.describe()
 
@@ -59,7 +64,7 @@ def test_latents_fail_for_nan(built, monkeypatch):
 def test_latents_fail_for_pixels_out_of_range(built, monkeypatch):
     real = vae.to_signed
     monkeypatch.setattr(vae, "to_signed", lambda frames: real(frames) * 255)
-    assert "outside -1 to 1" in failures(*built, "latents")["latents"]
+    assert "differs from a new encoding" in failures(*built, "latents")["latents"]
 
 
 def test_a_lossy_round_trip_fails(built, monkeypatch):

@@ -88,12 +88,12 @@ def test_a_mistake_is_one_line_and_status_2(tmp_path, capsys, arguments, message
 
 
 def test_a_missing_or_old_package_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "peft", None)
+    monkeypatch.setitem(sys.modules, "filelock", None)
     monkeypatch.setattr("transformers.__version__", "4.50.3")
     with pytest.raises(
-        KilnError, match=r'transformers 4.50.3 is too old and peft is not installed.*install "transformers>='
+        KilnError, match=r'transformers 4.50.3 is too old and filelock is not installed.*install "transformers>='
     ):
-        requirements.require("numpy", "transformers", "peft")
+        requirements.require("numpy", "transformers", "filelock")
 
 
 def test_running_out_of_memory_says_what_to_lower():

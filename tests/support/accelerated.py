@@ -3,16 +3,17 @@
 from dataclasses import replace
 
 import torch
-from kit import CPU
+from kit import CPU, adapter_for
 
 from framekiln.core.cache.batch import Batch
+from framekiln.core.pipeline.trainable import FamilyTrainable
+from framekiln.core.progress import silent
 from framekiln.core.report import Report
 from framekiln.core.sample.sampler import sample
 from framekiln.core.settings.accel import AccelSettings
 from framekiln.core.settings.request import Request
 from framekiln.core.settings.train import TrainSettings
-from framekiln.core.train.adapter.adapter import attached
-from framekiln.core.train.objective import flow_loss
+from framekiln.core.train.objective import training_loss
 
 
 def accelerated(model, **settings):
@@ -30,14 +31,11 @@ def lora_gradients(model, device=CPU, report=None):
     generator, report = torch.Generator().manual_seed(0), report or Report()
     shape = model.family.latent_shape(model.spec("vae"), model.defaults.frames, 64, 64)
     batch = Batch((), torch.randn(2, *shape, generator=generator), texts, torch.ones(1))
-    with (
-        model.use(model.family.denoiser_roles, device, report=report, training=True) as loaded,
-        attached(model.family, loaded.nets["dit"], TrainSettings(rank=2).filled(model.defaults), device) as adapter,
-    ):
-        for parameter in adapter.parameters.values():
-            parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 50)
-        denoiser = model.family.denoiser(loaded, report, checkpointing=True)
-        flow_loss(denoiser, batch, torch.tensor([0.3, 0.8]), generator).backward()
+    adapter = adapter_for(model, TrainSettings(rank=2), device)
+    for parameter in adapter.parameters.values():
+        parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 50)
+    with FamilyTrainable(model, device).load(adapter, True, silent, report) as network:
+        training_loss(network, batch, torch.tensor([0.3, 0.8]), generator).backward()
         # Nothing reads the last block's context, so some of its layers get no gradient.
         return torch.cat([p.grad.flatten().cpu() for p in adapter.parameters.values() if p.grad is not None])
 

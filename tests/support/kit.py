@@ -17,7 +17,16 @@ from framekiln.core.families.anima import parts as anima
 from framekiln.core.families.hunyuan15 import names as hunyuan
 from framekiln.core.families.opening import open_model
 from framekiln.core.media.writer import write_mp4
+from framekiln.core.pipeline.encoders import FamilyEncoders
+from framekiln.core.pipeline.trainable import FamilyTrainable
+from framekiln.core.progress import silent
+from framekiln.core.report import Report
+from framekiln.core.settings.cache import CacheSettings
 from framekiln.core.settings.dataset import DatasetOptions
+from framekiln.core.train.adapter.adapter import Adapter
+from framekiln.core.train.adapter.layers import chosen_layers
+from framekiln.core.train.loop import train
+from framekiln.core.train.plan import plan_run
 
 CPU = torch.device("cpu")
 FRAMEKILN = str(Path(sysconfig.get_path("scripts"), "framekiln"))
@@ -41,7 +50,19 @@ def clips(folder, count=3):
 
 
 def cached(model, source, folder, settings=None, **options):
-    return build_cache(model, load_dataset(DatasetOptions(source, **options), model.media), folder, CPU, settings)
+    encoders = FamilyEncoders(model, CPU, (settings or CacheSettings()).vae)
+    return build_cache(encoders, load_dataset(DatasetOptions(source, **options), model.media), folder, settings)
+
+
+def training(model, cache, settings, run, report=None, progress=silent):
+    """The events of a run on the CPU, as they come."""
+    trainable = FamilyTrainable(model, CPU, cache.settings.vae)
+    yield from train(trainable, plan_run(trainable, settings), cache, run, report or Report(), progress)
+
+
+def adapter_for(model, settings, device=CPU):
+    layers = chosen_layers(FamilyTrainable(model, device).layers(), settings, model.family.title)
+    return Adapter(layers, settings.filled(model.defaults), device)
 
 
 def in_file_naming(model, role, naming, prefix=""):
@@ -83,7 +104,11 @@ def command(capsys, *args, status=0):
         returned = stop.code
     out, err = capsys.readouterr()
     assert returned == status, err
-    return err.strip().splitlines()[-1] if status == 2 else json.loads(out)
+    if status != 2:
+        return json.loads(out)
+    lines = err.strip().splitlines()
+    assert [line for line in lines if line.startswith("framekiln")] == lines[-1:] and "Traceback" not in err, err
+    return lines[-1]
 
 
 def run_process(*args, **settings):

@@ -15,7 +15,6 @@ from framekiln.core.model.model import Model
 from framekiln.core.progress import silent
 from framekiln.core.report import Report
 from framekiln.core.settings.train import TrainSettings
-from framekiln.core.train.loop import train
 from framekiln.core.train.run.folder import Run
 
 QUICK = {"steps": 3, "rank": 4, "gradient_checkpointing": False}
@@ -55,7 +54,7 @@ class Kiln:
 
     def start(self, name="run", progress=silent, report=None, **settings):
         settings, run = TrainSettings(**QUICK | settings), Run(self.folder / name)
-        return train(self.model, self.cache, settings, run, kit.CPU, report or Report(), progress)
+        return kit.training(self.model, self.cache, settings, run, report, progress)
 
     def train(self, name="run", progress=silent, **settings):
         report = Report()

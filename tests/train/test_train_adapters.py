@@ -14,9 +14,11 @@ from framekiln.core.errors import KilnError
 from framekiln.core.families.anima.denoiser import Context
 from framekiln.core.families.opening import open_model
 from framekiln.core.model.model import Model
+from framekiln.core.pipeline.trainable import FamilyTrainable
 from framekiln.core.report import Report
 from framekiln.core.settings.train import TrainSettings
-from framekiln.core.train.adapter.adapter import attached
+from framekiln.core.train.adapter.adapter import Adapter
+from framekiln.core.train.adapter.layers import Layer
 from framekiln.core.train.adapter.start import load_start
 from framekiln.core.train.plan import plan_run
 
@@ -56,7 +58,7 @@ class Case:
     settings: TrainSettings
     file: Path
     own: torch.Tensor
-    """The output with PEFT's layers in place."""
+    """The output with the adapter attached."""
 
 
 @pytest.fixture(scope="module")
@@ -66,10 +68,8 @@ def cases(stock_dits, tmp_path_factory):
     for family, kind in CASES:
         model, generator = models[family], torch.Generator().manual_seed(1)
         settings, base = TrainSettings(**{"rank": 4, "alpha": 3.0} | KINDS[kind]), output_of(model)
-        with (
-            model.use(["dit"], kit.CPU) as loaded,
-            attached(model.family, loaded.nets["dit"], settings, kit.CPU) as adapter,
-        ):
+        adapter = kit.adapter_for(model, settings)
+        with model.use(["dit"], kit.CPU) as loaded, adapter.attached(loaded.nets["dit"]):
             assert torch.equal(velocity(model, loaded), base), "a fresh adapter changes nothing"
             for parameter in adapter.parameters.values():
                 parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
@@ -110,7 +110,8 @@ def test_starting_from_a_file_begins_with_its_output(cases, key):
     case, model = cases[key], cases[key].model
     start = model.with_lora(case.file).loras[-1]
     wider = replace(case.settings, rank=case.settings.rank + 2, alpha=1.0, layers="", blocks="", seed=3)
-    with model.use(["dit"], kit.CPU) as loaded, attached(model.family, loaded.nets["dit"], wider, kit.CPU) as adapter:
+    adapter = kit.adapter_for(model, wider)
+    with model.use(["dit"], kit.CPU) as loaded, adapter.attached(loaded.nets["dit"]):
         load_start(adapter, start)
         torch.testing.assert_close(velocity(model, loaded), case.own, atol=ATOL, rtol=0)
 
@@ -147,7 +148,7 @@ def test_a_file_for_another_size_is_refused(cases, kind):
 def test_a_run_goes_on_from_an_existing_lora(kiln):
     first = kiln.train("first", rank=3)
     settings = {"rank": None, "start_from": first.run.lora}
-    assert plan_run(kiln.model, TrainSettings(**settings)).settings.rank == 3
+    assert plan_run(FamilyTrainable(kiln.model, kit.CPU), TrainSettings(**settings)).settings.rank == 3
     kiln.cancel(at=1, **settings)
     moved = first.run.lora.rename(kiln.folder / "moved.safetensors")
     second = kiln.train(**settings | {"start_from": moved})
@@ -185,3 +186,28 @@ def test_an_fp8_base_trains_and_then_takes_the_file(kiln, adapter):
     before, after = trained.of("validation", "validation_loss")
     assert before != pytest.approx(after, rel=1e-3)
     assert applied.of("validation", "validation_loss")[0] == pytest.approx(after, rel=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(48, 20), (64, 64), (7, 90), (256, 1024)], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "factor"), [("lora", 0), ("loha", 0), ("lokr", 0), ("lokr", 4), ("lokr", 7), ("lokr", 16)]
+)
+def test_factors_and_output_are_pefts(kind, factor, shape):
+    import peft
+
+    own, theirs = (torch.nn.Sequential(torch.nn.Linear(*shape[::-1])) for _ in range(2))
+    theirs.load_state_dict(own.state_dict())
+    config = {
+        "lora": peft.LoraConfig(r=3, lora_alpha=2, target_modules=["0"]),
+        "loha": peft.LoHaConfig(r=3, alpha=2, target_modules=["0"]),
+        "lokr": peft.LoKrConfig(r=3, alpha=2, decompose_factor=factor or -1, target_modules=["0"]),
+    }[kind]
+    twins = [p for p in peft.inject_adapter_in_model(config, theirs).parameters() if p.requires_grad]
+    settings = TrainSettings(rank=3, alpha=2, adapter=kind, lokr_factor=factor)
+    adapter = Adapter([Layer("0", "0", 0, "linear", shape)], settings, kit.CPU)
+    for parameter, twin in zip(adapter.parameters.values(), twins, strict=True):
+        assert parameter.shape == twin.shape
+        twin.data = parameter.data.normal_(std=0.3)
+    x = torch.randn(2, 5, shape[1])
+    with adapter.attached(own):
+        torch.testing.assert_close(own(x), theirs(x))

@@ -1,13 +1,11 @@
 from pathlib import Path
 
 import pytest
-from kit import CPU, cached, pictures
+from kit import cached, pictures, training
 
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
-from framekiln.core.report import Report
 from framekiln.core.settings.train import TrainSettings
-from framekiln.core.train.loop import train
 from framekiln.core.train.run.folder import Run
 
 
@@ -18,7 +16,7 @@ def test_a_lora_that_a_loader_holds_open_costs_no_steps(tmp_path, monkeypatch):
     held, unbroken = Run(tmp_path / "held/run"), Run(tmp_path / "unbroken/run")
 
     def run(folder, steps):
-        return list(train(model, cache, TrainSettings(steps=steps, rank=2), folder, CPU, Report()))
+        return list(training(model, cache, TrainSettings(steps=steps, rank=2), folder))
 
     def refuse(source, target):
         if target == held.lora:

@@ -3,7 +3,7 @@
 import math
 import random
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 import kit
@@ -13,11 +13,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from framekiln.core.errors import KilnError
+from framekiln.core.pipeline.trainable import FamilyTrainable
+from framekiln.core.progress import silent
 from framekiln.core.report import Report
 from framekiln.core.settings.train import ADAPTERS, TrainSettings
-from framekiln.core.train.adapter.adapter import attached
 from framekiln.core.train.loader import BatchLoader
-from framekiln.core.train.objective import draw_sigmas, flow_loss, learning_rate
+from framekiln.core.train.objective import draw_levels, learning_rate, training_loss
 from framekiln.core.train.run.folder import Run
 from framekiln.core.train.trainer import Trainer
 
@@ -26,12 +27,9 @@ from framekiln.core.train.trainer import Trainer
 def trainer_for(kiln, **settings):
     model = kiln.model
     settings = TrainSettings(rank=4, **settings).filled(model.defaults)
-    with (
-        model.use(model.family.denoiser_roles, kit.CPU) as loaded,
-        attached(model.family, loaded.nets["dit"], settings, kit.CPU) as adapter,
-    ):
-        denoiser = model.family.denoiser(loaded, Report(), checkpointing=settings.gradient_checkpointing)
-        yield Trainer(denoiser, adapter, settings), BatchLoader(kiln.cache, settings, kit.CPU)
+    adapter = kit.adapter_for(model, settings)
+    with FamilyTrainable(model, kit.CPU).load(adapter, settings.gradient_checkpointing, silent, Report()) as network:
+        yield Trainer(network, adapter, settings), BatchLoader(kiln.cache, settings, model.media, kit.CPU)
 
 
 def applied_gradient(kiln, positions, warm=False, **settings):
@@ -49,14 +47,15 @@ def applied_gradient(kiln, positions, warm=False, **settings):
 def loss_of(kiln, change=lambda batch: batch, sigma=0.3, weighting="none", position=0):
     with trainer_for(kiln) as (trainer, loader), torch.no_grad():
         draw = loader.draw(position)
-        return flow_loss(trainer.denoiser, change(draw.batch), torch.tensor([sigma]), draw.generator, weighting).item()
+        batch = change(draw.batch)
+        return training_loss(trainer.network, batch, torch.tensor([sigma]), draw.generator(), weighting).item()
 
 
 def test_the_loss_is_the_error_of_the_velocity_on_the_straight_path(kiln):
     with trainer_for(kiln) as (trainer, loader), torch.no_grad():
-        draw, denoiser = loader.draw(0), trainer.denoiser
+        draw, denoiser = loader.draw(0), trainer.network.denoiser
         clean = draw.batch.latents
-        noise = torch.randn(clean.shape, generator=draw.generator)
+        noise = torch.randn(clean.shape, generator=draw.generator())
         velocity = denoiser(0.7 * clean + 0.3 * noise, torch.tensor([0.3]), denoiser.prepare(draw.batch.conditions))
     assert loss_of(kiln) == pytest.approx(torch.nn.functional.mse_loss(velocity, noise - clean).item(), rel=1e-5)
 
@@ -89,14 +88,13 @@ def test_checkpointing_gives_the_same_gradients(kiln, adapter):
     torch.testing.assert_close(on, off)
 
 
-def test_checkpointing_does_not_recompute_a_block_s_last_product(kiln):
-    finished = []
-    with trainer_for(kiln, gradient_checkpointing=True) as (trainer, loader), ExitStack() as hooks:
-        ff = trainer.denoiser.loaded.nets["dit"].transformer_blocks[1].ff.net
-        for name, layer in (("first", ff[0].proj), ("last", ff[2])):
-            hooks.enter_context(layer.base_layer.register_forward_hook(lambda *_, name=name: finished.append(name)))
+def test_checkpointing_does_not_recompute_a_block_s_last_product(kiln, monkeypatch):
+    finished, forward = [], torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda own, x: (forward(own, x), finished.append(own))[0])
+    with trainer_for(kiln, gradient_checkpointing=True) as (trainer, loader):
+        ff = trainer.network.denoiser.loaded.nets["dit"].transformer_blocks[1].ff.net
         trainer.train_step([loader.draw(0)])
-    assert finished == ["first", "last", "first"]
+    assert (finished.count(ff[0].proj), finished.count(ff[2])) == (2, 1)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +117,10 @@ def test_the_scheduled_rate_and_the_decay_reach_the_weights(kiln):
 
 @pytest.mark.parametrize("rate", [0, 0.25, 1])
 def test_caption_dropout_trains_on_the_empty_caption(kiln, rate):
-    loader, empty = BatchLoader(kiln.cache, TrainSettings(caption_dropout=rate), kit.CPU), kiln.cache.empty_text
+    loader, empty = (
+        BatchLoader(kiln.cache, TrainSettings(caption_dropout=rate), kiln.model.media, kit.CPU),
+        kiln.cache.empty_text,
+    )
     ids = kiln.cache.store.read(empty)["t5_ids"]
     dropped = sum(torch.equal(loader.draw(n).batch.conditions[0]["t5_ids"], ids) for n in range(300))
     assert abs(dropped - 300 * rate) <= 4 * math.sqrt(300 * rate * (1 - rate))
@@ -127,7 +128,7 @@ def test_caption_dropout_trains_on_the_empty_caption(kiln, rate):
 
 
 def test_an_epoch_holds_every_item_once_and_none_that_is_held_out(kiln):
-    loader = BatchLoader(kiln.cache, TrainSettings(), kit.CPU)
+    loader = BatchLoader(kiln.cache, TrainSettings(), kiln.model.media, kit.CPU)
     epochs = [[loader.draw(5 * epoch + n).batch.paths[0] for n in range(5)] for epoch in (0, 1)]
     assert epochs[0] != epochs[1]
     assert (
@@ -187,7 +188,7 @@ def mode_curve(u):
 )
 def test_timestep_modes_have_their_distributions(settings, reference):
     count, rng = 20_000, random.Random(0)
-    ours = draw_sigmas(count, TrainSettings(timestep_shift=3, **settings), torch.Generator().manual_seed(0), 4096)
+    ours = draw_levels(count, TrainSettings(timestep_shift=3, **settings), torch.Generator().manual_seed(0), 4096)
     theirs = torch.tensor([reference(rng) for _ in range(count)])
     gap = max(
         abs((ours < level).float().mean() - (theirs < level).float().mean()) for level in torch.linspace(0, 1, 50)

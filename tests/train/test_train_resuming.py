@@ -12,6 +12,7 @@ import torch
 
 from framekiln.core.cli.main import main
 from framekiln.core.errors import KilnError
+from framekiln.core.settings.accel import AccelSettings
 from framekiln.core.settings.train import OPTIMIZERS
 from framekiln.core.train.run.folder import Run, run_for_data
 
@@ -194,3 +195,11 @@ def test_ctrl_c_inside_the_optimizer_finishes_the_step_and_saves_it(source, tmp_
     args = ["train", source, "--model", "tiny-anima", "--resolution", 32, "--run", tmp_path / "run", "--steps", 5]
     assert main(list(map(str, args))) == 130
     assert Run(tmp_path / "run").saved_step() == 1 and signal.getsignal(signal.SIGINT) is handler
+
+
+def test_another_quantization_is_refused_and_another_precision_is_noted(kiln):
+    kiln.train(steps=1)
+    with pytest.raises(KilnError, match=r"quantization off \(now int8\)"):
+        replace(kiln, model=replace(kiln.model, accel=AccelSettings(quantize="int8"))).train(steps=2)
+    continued = replace(kiln, model=replace(kiln.model, precision="bf16")).train(steps=2)
+    assert "The run was trained in fp32 so far, and goes on in bf16." in continued.report.notes

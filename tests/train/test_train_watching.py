@@ -162,10 +162,10 @@ def test_the_largest_batch_is_tried_first_and_teaches_nothing(kiln, tmp_path, mo
     monkeypatch.setattr(
         AnimaDenoiser, "__call__", lambda own, x, *rest: sides.append(x.shape[-1]) or call(own, x, *rest)
     )
-    rehearsed = kiln.train(steps=1)
+    probed = kiln.train(steps=1)
     assert sides == [8, 4]
-    monkeypatch.setattr(Trainer, "rehearse", lambda *_: None)
-    assert rehearsed.distance(kiln.train("plain", steps=1)) == 0
+    monkeypatch.setattr(Trainer, "probe_memory", lambda *_: None)
+    assert probed.distance(kiln.train("plain", steps=1)) == 0
 
 
 def test_metadata_describes_the_run_and_keeps_private_things_out(kiln, source, tmp_path):
@@ -175,7 +175,13 @@ def test_metadata_describes_the_run_and_keeps_private_things_out(kiln, source, t
     end = 8 + int.from_bytes(data[:8], "little")
     header, metadata = data[8:end].decode(), json.loads(data[8:end])["__metadata__"]
     assert tmp_path.name not in header and "assets" not in header and "circle" not in header
-    expected = {"ss_network_dim": "4", "ss_steps": "3", "ss_optimizer": "muon", "ss_base_model_version": "anima"}
+    expected = {
+        "ss_network_dim": "4",
+        "ss_steps": "3",
+        "ss_optimizer": "muon",
+        "framekiln.blocks": "6",
+        "ss_base_model_version": "anima",
+    }
     assert expected.items() <= metadata.items() and metadata["modelspec.trigger_phrase"] == "zork"
     assert metadata["sshs_model_hash"] == hashlib.sha256(data[end:]).hexdigest()
     assert json.loads(metadata["ss_dataset_dirs"]) == {"pictures": {"n_repeats": 1, "img_count": 7}}
@@ -183,7 +189,12 @@ def test_metadata_describes_the_run_and_keeps_private_things_out(kiln, source, t
     tagged = Checkpoint.open(kiln.train("tagged", steps=1, store_tags=True).run.lora).metadata
     assert json.loads(tagged["ss_tag_frequency"])["pictures"]["zork"] == 7
     bare = Checkpoint.open(kiln.train("bare", steps=1, store_metadata=False).run.lora).metadata
-    assert bare.keys() == {*kiln.model.family.lora_metadata, "sshs_model_hash", "modelspec.hash_sha256"}
+    assert bare.keys() == {
+        *kiln.model.family.lora_metadata,
+        "framekiln.blocks",
+        "sshs_model_hash",
+        "modelspec.hash_sha256",
+    }
 
 
 @pytest.mark.parametrize("adapter", ["lora", "lokr", "loha"])

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...cache.encoders import ForeignCache, StaleError
 from ...data.types import Item
-from ...model.base import ForeignCache, StaleError, Tensors
+from ...model.base import Tensors, compact
 
 MAX_ARRAY_BYTES = 1 << 28
 
@@ -38,7 +39,7 @@ class SdScriptsCache(ForeignCache):
         ids, states = ids[id_mask.bool()], states[mask.bool()]
         if ids.tolist() != self.tokenizers["t5_tokenizer"].encode(text) or not len(states):
             raise StaleError(f"{path.name} was made from another caption")
-        return {"states": states.float(), "t5_ids": ids.int()}
+        return compact({"states": states.float(), "t5_ids": ids.int()})
 
 
 def _arrays(path: Path, *names: str) -> list[Tensor]:

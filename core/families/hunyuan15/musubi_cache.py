@@ -4,9 +4,10 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ...cache.encoders import ForeignCache, StaleError
 from ...data.types import Item
 from ...errors import KilnError
-from ...model.base import ForeignCache, StaleError, Tensors
+from ...model.base import Tensors, compact
 from ...weights.checkpoint import Checkpoint
 
 SCALING_FACTOR = 1.03682
@@ -33,7 +34,8 @@ class MusubiCache(ForeignCache):
         if file.metadata.get("caption1", "").strip() != text:
             raise StaleError(f"{file.path.name} was made from another caption")
         glyphs = _tensor(file, "varlen_byt5_embed")
-        return {"states": _tensor(file, "varlen_vl_embed")} | ({"glyph_states": glyphs} if len(glyphs) else {})
+        states = {"states": _tensor(file, "varlen_vl_embed")}
+        return compact(states | {"glyph_states": glyphs} if len(glyphs) else states)
 
     def _latent_file(self, item: Item, flipped: bool) -> Checkpoint | None:
         if flipped:

@@ -1,117 +1,107 @@
-"""A PEFT adapter on a loaded DiT, for the length of a run."""
+"""The factors that a run trains, as a side branch of each chosen layer."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...model.base import Family
+from ...patching import patched
 from ...settings.train import TrainSettings
-from ...weights.lora import host_modules, kohya_tensors
-from .layers import chosen_layers
+from ...weights.factors import SCALED, Factors, fuse, multiply, rank_of
+from .layers import Layer
 
-_NAME = "default"
 _ZERO = ("up", "lokr_w2", "lokr_w2_a", "hada_w2_a")
 """One factor of each kind starts at zero, so that training starts from the base model."""
+_FILE_NAMES = {"down": "lora_down.weight", "up": "lora_up.weight"}
 
 
 class Adapter:
-    def __init__(self, family: Family, layers: dict[str, dict[str, nn.Parameter]], settings: TrainSettings) -> None:
+    """In fp32 whatever the base is, and drawn from the run's own seed."""
+
+    @torch.inference_mode(False)
+    def __init__(self, layers: Sequence[Layer], settings: TrainSettings, device: torch.device) -> None:
         assert settings.alpha and settings.rank
-        self.kind, self.alpha, self.rank = settings.adapter, settings.alpha, settings.rank
-        self.layers = layers
+        self.kind = settings.adapter
+        self.alpha = settings.alpha
+        self.rank = settings.rank
+        self._modules: dict[str, list[str]] = defaultdict(list)
+        for layer in sorted(layers, key=lambda layer: layer.part):
+            self._modules[layer.module].append(layer.path)
+
+        generator = torch.Generator().manual_seed(settings.seed)
+        made: dict[tuple[str, str], nn.Parameter] = {}
+        self.layers: dict[str, dict[str, nn.Parameter]] = {layer.path: {} for layer in layers}
         """Each layer's factors. Layers that the host fuses share LoKr's right matrix."""
-        self._host_naming = family.parts["dit"].lora_namings[0]
-        names = {factor: f"{path}.{name}" for path, factors in layers.items() for name, factor in factors.items()}
+        for layer in layers:
+            for name, shape in factor_shapes(layer.shape, settings).items():
+                key = (layer.module if name.startswith("lokr_w2") else layer.path, name)
+                if key not in made:
+                    made[key] = nn.Parameter(_initial(name, shape, generator).to(device))
+                self.layers[layer.path][name] = made[key]
+        names = {factor: f"{path}.{name}" for path, factors in self.layers.items() for name, factor in factors.items()}
         self.parameters = {name: factor for factor, name in names.items()}
+
+    @contextmanager
+    def attached(self, net: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            for path, factors in self.layers.items():
+                layer = net.get_submodule(path)
+                branched = partial(_branched, layer.forward, self.kind, factors, self.alpha / self.rank)
+                stack.enter_context(patched(layer, forward=branched))
+            yield
 
     def export(self) -> dict[str, Tensor]:
         """As the host's LoRA loader reads it. Later steps don't change it."""
-        layers = {
-            path: {name: factor.detach().to("cpu", copy=True) for name, factor in factors.items()}
-            for path, factors in self.layers.items()
-        }
-        return kohya_tensors(layers, self.alpha, self.rank, self._host_naming)
+        tensors: dict[str, Tensor] = {}
+        for module, paths in self._modules.items():
+            parts = [self.layers[path] for path in paths]
+            factors = fuse([{name: f.detach().to("cpu", copy=True) for name, f in part.items()} for part in parts])
+            if stored_rank := rank_of(factors):
+                factors["alpha"] = torch.tensor(self.alpha * stored_rank / self.rank)
+            else:  # The host ignores the alpha of a LoKr of two whole matrices.
+                factors["lokr_w1"] = factors["lokr_w1"] * (self.alpha / self.rank)
+                factors["alpha"] = torch.tensor(float(self.rank))
+            tensors |= {f"lora_unet_{module}.{_FILE_NAMES.get(name, name)}": value for name, value in factors.items()}
+        return tensors
 
 
-@contextmanager
-def attached(family: Family, dit: nn.Module, settings: TrainSettings, device: torch.device) -> Iterator[Adapter]:
-    """Afterwards the DiT has its own layers back, whatever happened."""
-    originals = {path: dit.get_submodule(path) for path in chosen_layers(family, dit, settings)}
-    try:
-        yield _attach(family, dit, list(originals), settings, device)
-    finally:
-        for path, layer in originals.items():
-            dit.set_submodule(path, layer)
-        vars(dit).pop("peft_config", None)
-
-
-@torch.inference_mode(False)
-def _attach(family: Family, dit: nn.Module, paths: list[str], settings: TrainSettings, device: torch.device) -> Adapter:
-    from peft import inject_adapter_in_model
-
-    with torch.random.fork_rng(devices=[]):
-        inject_adapter_in_model(_config(settings, "|".join(map(re.escape, paths))), dit, _NAME)
-    modules = host_modules(paths, family.parts["dit"].lora_namings[0])
-    first_of = {path: members[0] for members in modules.values() for path in members}
-    generator = torch.Generator().manual_seed(settings.seed)
-    made: dict[tuple[str, str], nn.Parameter] = {}
-    layers: dict[str, dict[str, nn.Parameter]] = {path: {} for path in paths}
-    for path in paths:
-        layer: Any = dit.get_submodule(path)
-        layer.cast_input_dtype_enabled = False
-        layer.training = False  # It has no dropout, and would still draw from the process's generator for it.
-        if settings.adapter == "lora":
-            parts = layer.base_layer, layer.lora_A[_NAME], layer.lora_B[_NAME]
-            layer.forward = partial(_update_first, *parts, layer.scaling[_NAME])
-        else:
-            layer.register_forward_pre_hook(_lowered)
-        # In fp32 whatever the base is, and from the run's own seed. Autocast lowers them for the products.
-        for name, (holder, attribute) in _slots(layer, settings.adapter).items():
-            key = (first_of[path] if name.startswith("lokr_w2") else path, name)
-            if key not in made:
-                made[key] = nn.Parameter(_initial(name, getattr(holder, attribute).shape, generator).to(device))
-            holder.register_parameter(attribute, made[key])
-            layers[path][name] = made[key]
-    return Adapter(family, layers, settings)
-
-
-def _update_first(base: nn.Module, down: nn.Module, up: nn.Module, scale: float, x: Tensor) -> Tensor:
-    """PEFT's sum in a cheaper order: scaled while narrow, and with the base last, where checkpointing can skip it."""
-    update = up(down(x) * scale)
-    result = base(x)
+def _branched(base: Callable[..., Tensor], kind: str, factors: Factors, scale: float, x: Tensor, *more: Any) -> Tensor:
+    """The base goes last, where checkpointing can stop short of it."""
+    scaled = {**factors, SCALED[kind]: factors[SCALED[kind]] * scale}
+    update = multiply(kind, {name: factor.to(x.dtype) for name, factor in scaled.items()}, x)
+    result = base(x, *more)
     return result + update.to(result.dtype)
 
 
-def _lowered(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """LoKr and LoHa answer in their input's type. After a norm under CUDA's autocast that is fp32, and it spreads."""
-    kind = inputs[0].device.type
-    return (inputs[0].to(torch.get_autocast_dtype(kind)), *inputs[1:]) if torch.is_autocast_enabled(kind) else inputs
-
-
-def _config(settings: TrainSettings, targets: str) -> Any:
-    from peft import LoHaConfig, LoKrConfig, LoraConfig
-
-    shared = {"r": settings.rank, "target_modules": targets}
-    if settings.adapter == "lokr":
-        return LoKrConfig(alpha=settings.alpha, decompose_factor=settings.lokr_factor or -1, **shared)
+def factor_shapes(layer: tuple[int, int], settings: TrainSettings) -> dict[str, tuple[int, int]]:
+    """Names, shapes and order are those of PEFT and LyCORIS. Stored runs depend on all three."""
+    assert settings.rank
+    (outputs, inputs), rank = layer, settings.rank
+    if settings.adapter == "lora":
+        return {"down": (rank, inputs), "up": (outputs, rank)}
     if settings.adapter == "loha":
-        return LoHaConfig(alpha=settings.alpha, **shared)
-    return LoraConfig(lora_alpha=settings.alpha, **shared)
+        pair = {"a": (outputs, rank), "b": (rank, inputs)}
+        return {f"hada_w{product}_{side}": shape for product in (1, 2) for side, shape in pair.items()}
+    left = _left_side(outputs, settings.lokr_factor), _left_side(inputs, settings.lokr_factor)
+    rows, columns = outputs // left[0], inputs // left[1]
+    if 2 * rank >= max(rows, columns):
+        return {"lokr_w1": left, "lokr_w2": (rows, columns)}
+    return {"lokr_w1": left, "lokr_w2_a": (rows, rank), "lokr_w2_b": (rank, columns)}
 
 
-def _slots(layer: Any, kind: str) -> dict[str, tuple[nn.Module, str]]:
-    """The module and attribute under which PEFT keeps each factor."""
-    if kind == "lora":
-        return {"down": (layer.lora_A[_NAME], "weight"), "up": (layer.lora_B[_NAME], "weight")}
-    return {name: (holder, _NAME) for name in layer.adapter_layer_names if _NAME in (holder := getattr(layer, name))}
+def _left_side(size: int, most: int) -> int:
+    """`most` if it divides `size`, or else the largest divisor up to it and to the square root."""
+    if most and size % most == 0:
+        return most
+    return max(side for side in range(1, min(most or size, math.isqrt(size)) + 1) if size % side == 0)
 
 
-def _initial(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+def _initial(name: str, shape: tuple[int, int], generator: torch.Generator) -> Tensor:
     """LoKr's left matrix and LoHa's first product have entries of variance 1, so all kinds take a LoRA's rate."""
     if name in _ZERO:
         return torch.zeros(shape)

@@ -17,6 +17,8 @@ from torch import Tensor
 
 from ...errors import KilnError
 from ...files import PARTIAL_SUFFIX, unwritable, write_bytes, write_json
+from ...paths import Roots
+from ...report import Report
 from ...settings.train import FREE_ON_RESUME, TrainSettings
 from ...weights.checkpoint import Checkpoint
 
@@ -72,6 +74,12 @@ class Run:
         """As events name a file."""
         return file.relative_to(self.folder).as_posix()
 
+    def require_no_links(self) -> None:
+        """That lead out of the folder of runs."""
+        roots = Roots([self.folder.parent], "choose another run name")
+        for entry in ("", *WRITTEN_THROUGH):
+            roots.check(self.folder / entry)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system releases the lock if the process dies. Taking it also proves that the folder can be written."""
@@ -106,7 +114,7 @@ class Run:
             record = json.loads(file.read_bytes())
             if record["format"] > FORMAT:
                 raise KilnError(f"{file} was written by a newer Framekiln: update, or choose another run.")
-            model = {key: record["model"][key] for key in ("name", "identity")}
+            model = {**record["model"]} | {key: record["model"][key] for key in ("name", "identity")}
             return {
                 "started": record["started"],
                 "data": record["data"],
@@ -116,7 +124,7 @@ class Run:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise KilnError(f"{file} is damaged or is not a run's: restore it, or choose another run.") from error
 
-    def claim(self, settings: dict[str, Any], model: dict[str, str], data: str) -> str:
+    def claim(self, settings: dict[str, Any], model: dict[str, str], data: str, report: Report) -> str:
         """Record what is trained, refusing to continue something else. Returns the day on which the run began."""
         record = self.recorded()
         if record and (self.saved_step() or self.lora.exists()):
@@ -133,6 +141,8 @@ class Run:
                 raise KilnError(
                     f"{self.folder} is already at step {step}: ask for at least that, or choose another run."
                 )
+            if (before := record["model"].get("precision", model["precision"])) != model["precision"]:
+                report.note(f"The run was trained in {before} so far, and goes on in {model['precision']}.")
         started = record["started"] if record else date.today().isoformat()
         record = {"format": FORMAT, "started": started, "model": model, "data": data, "settings": settings}
         write_json(self.folder / "settings.json", record)
@@ -230,13 +240,15 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
 
 def _changes(record: dict[str, Any], settings: dict[str, Any], model: dict[str, str], data: str) -> Iterator[str]:
     """A setting that a run's release didn't have is taken to have had its default."""
-    before = asdict(TrainSettings()) | record["settings"]
+    recorded = asdict(TrainSettings()) | record["settings"]
     for name, value in settings.items():
-        if not FREE_ON_RESUME.fullmatch(name) and before[name] != value:
-            was, now = ("unset" if side in (None, "") else side for side in (before[name], value))
+        if not FREE_ON_RESUME.fullmatch(name) and recorded[name] != value:
+            was, now = ("unset" if side in (None, "") else side for side in (recorded[name], value))
             yield f"{name} {was} (now {now}{', counting all ranks' if name == 'accumulation' else ''})"
     if record["model"]["identity"] != model["identity"]:
         yield f"the model {record['model']['name']} (now {model['name']}, with other weights or LoRAs)"
+    elif (before := record["model"].get("quantization", model["quantization"])) != model["quantization"]:
+        yield f"quantization {before} (now {model['quantization']})"
     elif record["data"] != data:
         yield "other data (pictures, captions, resolution, batch size or encoders have changed)"
 

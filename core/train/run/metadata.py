@@ -8,11 +8,12 @@ import safetensors.torch
 from torch import Tensor
 
 from ...cache.index import Cache
-from ...model.model import Model
 from ...settings.train import TrainSettings
+from ..adapter.layers import block_count
+from ..trainable import Trainable
 
 
-def describe_run(model: Model, cache: Cache, settings: TrainSettings, name: str, started: str) -> dict[str, str]:
+def describe_run(model: Trainable, cache: Cache, settings: TrainSettings, name: str, started: str) -> dict[str, str]:
     if not settings.store_metadata:
         return _kind(model, settings)
     items = [item for item in cache.dataset.items if not item.validation]
@@ -70,11 +71,11 @@ def describe_run(model: Model, cache: Cache, settings: TrainSettings, name: str,
     return {key: str(value).encode(errors="replace").decode() for key, value in values.items()}
 
 
-def _kind(model: Model, settings: TrainSettings) -> dict[str, str]:
+def _kind(model: Trainable, settings: TrainSettings) -> dict[str, str]:
+    kind = {**model.lora_metadata, "framekiln.blocks": str(block_count(model.layers()))}
     if settings.adapter == "lora":
-        return dict(model.family.lora_metadata)
-    lycoris = {"ss_network_module": "lycoris.kohya", "ss_network_args": json.dumps({"algo": settings.adapter})}
-    return {**model.family.lora_metadata, **lycoris}
+        return kind
+    return kind | {"ss_network_module": "lycoris.kohya", "ss_network_args": json.dumps({"algo": settings.adapter})}
 
 
 def lora_bytes(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:

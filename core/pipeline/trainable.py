@@ -1,0 +1,159 @@
+"""`Trainable` over one of our families."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from .. import schedule
+from ..accel.step_cache.run import StepCacheRun
+from ..cache.batch import Batch
+from ..cache.encoders import Tensors
+from ..devices import dtype_name
+from ..model import memory, vae
+from ..model.base import Denoiser
+from ..model.component import Component
+from ..model.model import Model
+from ..progress import Progress
+from ..report import Report
+from ..sample.conditions import encode_conditions
+from ..sample.sampler import denoise
+from ..settings.model import Defaults, VaeOptions
+from ..settings.request import Request
+from ..settings.workload import Workload
+from ..train.adapter.adapter import Adapter
+from ..train.adapter.layers import Layer
+from ..train.trainable import PredictionError
+from ..weights.lora import Lora, flat
+from .encoders import FamilyEncoders
+
+_IN_BLOCK = re.compile(r"\D*(\d+)_(.*)")
+
+
+@dataclass(frozen=True)
+class FamilyTrainable:
+    model: Model
+    device: torch.device
+    options: VaeOptions = field(default_factory=VaeOptions)
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    @property
+    def defaults(self) -> Defaults:
+        return self.model.defaults
+
+    @property
+    def lora_metadata(self) -> Mapping[str, str]:
+        return self.model.family.lora_metadata
+
+    @property
+    def encoders(self) -> FamilyEncoders:
+        return FamilyEncoders(self.model, self.device, self.options)
+
+    def check(self) -> None:
+        self.model.family.require_training()
+        self.model.check(self.model.family.denoiser_roles)
+
+    def identity(self) -> dict[str, str]:
+        _, *schemes = self.model.arithmetic(["dit"], self.device).split()
+        return {
+            "identity": self.model.identity(self.model.family.denoiser_roles),
+            # The two fp8 schemes differ only in sampling.
+            "quantization": schemes[0].partition("_")[0] if schemes else "off",
+            "precision": dtype_name(self.model.dtype(self.device)),
+        }
+
+    def layers(self) -> list[Layer]:
+        family, layers = self.model.family, []
+        for path, linear in self.model.spec("dit").skeleton.named_modules():
+            if re.fullmatch(family.lora_layers, path):
+                source = family.parts["dit"].lora_namings[0](f"{path}.weight")
+                module = flat(source.key.removesuffix(".weight"))
+                place = _IN_BLOCK.fullmatch(module)
+                assert place
+                layers.append(Layer(path, module, int(place[1]), place[2], tuple(linear.weight.shape), source.part))
+        return layers
+
+    def read_lora(self, path: Path) -> Lora:
+        return self.model.with_lora(path).loras[-1]
+
+    def fitted(self, workload: Workload, report: Report) -> tuple[Self, Workload]:
+        model, workload = memory.fitted(self.model, workload, self.device, report)
+        return replace(self, model=model), workload
+
+    def encode_preview(self, request: Request, progress: Progress) -> list[Tensors]:
+        return encode_conditions(self._borrowed, request, self.device, progress)
+
+    @cached_property
+    def _borrowed(self) -> Model:
+        """An encoder that has to be loaded for the previews is dropped with this, when the network loads."""
+        parts = self.model.components.items()
+        return replace(self.model, components={r: part if part.loaded else Component(part.spec) for r, part in parts})
+
+    @contextmanager
+    def load(
+        self, adapter: Adapter, checkpointing: bool, progress: Progress, report: Report
+    ) -> Iterator["FamilyNetwork"]:
+        vars(self).pop("_borrowed", None)
+        family = self.model.family
+        with (
+            self.model.use(family.denoiser_roles, self.device, progress, report=report, training=True) as loaded,
+            adapter.attached(loaded.nets["dit"]),
+        ):
+            yield FamilyNetwork(self.model, family.denoiser(loaded, report, checkpointing=checkpointing))
+
+    def review(self, lora: Path, report: Report) -> None:
+        for below in self.model.loras:
+            report.note(
+                f"Trained on top of {below.path.name}, which the new LoRA does not contain: use the two together."
+            )
+
+
+@dataclass(frozen=True)
+class FamilyNetwork:
+    model: Model
+    denoiser: Denoiser
+
+    @property
+    def device(self) -> torch.device:
+        return self.denoiser.loaded.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.denoiser.loaded.dtype
+
+    def prediction_error(
+        self, latents: Tensor, noise: Tensor, levels: Tensor, conditions: Sequence[Tensors], generator: torch.Generator
+    ) -> PredictionError:
+        """Of the velocity along the straight path from the latent to the noise."""
+        prepared = self.denoiser.prepare(conditions)
+        with self._autocast():
+            velocity = self.denoiser(torch.lerp(latents, noise, levels.view(-1, 1, 1, 1, 1)), levels, prepared)
+        return PredictionError(velocity - (noise - latents))
+
+    def check_gradients(self, batch: Batch, report: Report) -> None:
+        """A family's forward is written for training, and its tests check the gradients."""
+
+    def preview(self, request: Request, encoded: list[Tensors], progress: Progress) -> Tensor:
+        assert request.frames and request.height and request.width and request.steps and request.shift
+        model = self.model
+        shape = model.family.latent_shape(model.spec("vae"), request.frames, request.height, request.width)
+        noise = torch.randn(1, *shape, generator=torch.Generator().manual_seed(request.seed)).to(self.device)
+        every_step = StepCacheRun(None, schedule.sigmas(request.steps, request.shift), None, Report())
+        with self._autocast():
+            latent = denoise(self.denoiser, encoded, noise, request, every_step, progress).cpu()
+        with model.use(["vae"], self.device, progress, precision=request.vae.precision) as loaded:
+            return vae.decode(model, loaded, latent, request.vae, partial(progress, "Decoding", 0, 1))
+
+    def _autocast(self) -> torch.autocast:
+        if self.dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, self.dtype)

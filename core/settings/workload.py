@@ -1,0 +1,18 @@
+"""The size of a job, by which its memory is estimated."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Workload:
+    frames: int
+    height: int
+    width: int
+    batch: int = 1
+    start_image: bool = False
+    branches: int = 1
+    trained_values: int = 0
+    """Of the adapter. 0 means sampling."""
+    checkpointing: bool = True
+    vae_tile: int | None = None
+    """None if nothing is decoded, 0 for one piece."""

@@ -1,0 +1,146 @@
+"""What the two training nodes share: their inputs, running the pipeline, and their outputs."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from comfy_api.latest import io
+
+from ..core.errors import KilnError
+from ..core.report import printable
+from ..core.settings.train import TrainSettings
+from .common import NONE, advanced_inputs, choice, take_settings
+from .host import folders, live
+from .host.display import shown, to_tensor
+from .host.job import Bar
+
+if TYPE_CHECKING:
+    from ..core.cache.index import Cache
+    from ..core.pipeline.training import Trained, Uncached
+    from ..core.train.trainable import Trainable
+
+live.add_route()
+
+
+def run_name_input() -> Any:
+    return io.String.Input(
+        "run_name", default="my_lora", tooltip="A folder in output/loras. The same name continues the run."
+    )
+
+
+def preview_prompts_input() -> Any:
+    return io.String.Input(
+        "preview_prompts",
+        default="",
+        multiline=True,
+        optional=True,
+        placeholder="Preview prompts, one per line",
+        tooltip="One per line. Each is sampled at the start and at every checkpoint.",
+    )
+
+
+def advanced_training_inputs() -> list[Any]:
+    """In the order that saved workflows hold them."""
+    return [
+        *advanced_inputs(TrainSettings, "alpha", "seed", "schedule", "warmup_steps", "accumulation", "max_grad_norm"),
+        *advanced_inputs(TrainSettings, "caption_dropout", "timestep_shift", "save_every", "gradient_checkpointing"),
+        *advanced_inputs(TrainSettings, "pin_memory", "cache_in_memory", "store_tags", "store_metadata", "optimizer"),
+        *advanced_inputs(TrainSettings, "weight_decay", "adapter", "lokr_factor", "layers", "blocks"),
+        choice("start_from", [NONE, *folders.model_files("loras")], "An existing adapter to go on from."),
+        *advanced_inputs(TrainSettings, "timestep_sampling", "timestep_mean", "timestep_scale", "min_timestep"),
+        *advanced_inputs(TrainSettings, "max_timestep", "loss_weighting", "keep_last", "validate_every"),
+        *advanced_inputs(TrainSettings, "preview_every", "preview_negative", "preview_steps", "preview_cfg"),
+        *advanced_inputs(TrainSettings, "preview_width", "preview_height", "preview_frames"),
+    ]
+
+
+def lora_and_preview_outputs() -> list[Any]:
+    return [
+        io.Custom("LORA_MODEL").Output(display_name="lora", tooltip="For the stock Load LoRA Model node."),
+        io.Image.Output(display_name="previews", tooltip="The last step's pictures, or its clips' frames."),
+    ]
+
+
+def take_train_settings(inputs: dict[str, Any]) -> TrainSettings:
+    prompts = tuple(filter(None, map(str.strip, inputs.pop("preview_prompts", "").splitlines())))
+    start = _start_file(inputs.pop("start_from", NONE))
+    return TrainSettings(**take_settings(inputs, TrainSettings), preview_prompts=prompts, start_from=start)
+
+
+def _start_file(name: str | None) -> Path | None:
+    return None if name in (None, NONE) else folders.model_file("loras", str(name))
+
+
+_seen: dict[Path, tuple[str, int]] = {}
+"""By run name: the stamp of its LoRAs when we last looked, and how often something else has changed them."""
+
+
+def _stamp(folder: Path) -> str:
+    """Of `name` and of every `name-2` that it may have led to."""
+    runs = [entry for entry in folder.parent.glob("*") if entry.name.startswith(folder.name)]
+    own = [run for run in runs if run == folder or run.name.removeprefix(f"{folder.name}-").isdecimal()]
+    return folders.stamp(*(run / "lora.safetensors" for run in own))
+
+
+def run_fingerprint(run_name: str | None, start_from: str | None) -> Any:
+    """Changes when a LoRA of the run is deleted or trained on elsewhere, but not when the node itself writes it.
+
+    The host withholds a linked input here. NaN equals nothing, so the node then always runs.
+    """
+    try:
+        folder = folders.named(folders.runs(), run_name or "", "run name")
+        start = folders.stamp(_start_file(start_from))
+    except KilnError:
+        return float("nan")
+    stamp = _stamp(folder)
+    before, changes = _seen.get(folder, (stamp, 0))
+    _seen[folder] = stamp, changes + (stamp != before)
+    return _seen[folder][1], start
+
+
+def train_run(
+    model: "Trainable", data: "Uncached | Cache", settings: TrainSettings, run_name: str, node: str | None, bar: Bar
+) -> "Trained":
+    from ..core.pipeline.training import train_lora
+    from ..core.train.run.folder import WRITTEN_THROUGH
+
+    def announce(run: Any, event: dict[str, Any]) -> None:
+        live.announce(run_name.strip(), run.folder.name, event, node)
+
+    folder = folders.named(folders.runs(), run_name, "run name", WRITTEN_THROUGH)
+    trained = train_lora(model, data, settings, folder, bar, fork=True, on_event=announce)
+    _seen[folder] = _stamp(folder), _seen.get(folder, ("", 0))[1]
+    return trained
+
+
+class Outputs(NamedTuple):
+    lora: dict[str, Any]
+    previews: Any
+    loss_plot: Any
+    report: str
+    ui: dict[str, Any]
+
+
+def outputs_of(trained: "Trained", *more_lines: str) -> Outputs:
+    from ..core.train.previews import latest_previews, preview_frames
+    from ..core.train.run.folder import best_validation
+    from ..core.train.run.plot import loss_plot, notice
+    from ..core.weights.checkpoint import Checkpoint
+
+    run = trained.run
+    events = run.events()
+    previews = latest_previews(run, events)
+    pictures = preview_frames(previews) or [notice("No previews: give the node a preview prompt.")]
+    summary = f"{trained.settings.steps} steps; the LoRA is {run.folder.name}/{run.lora.name}"
+    text = printable("\n".join([summary, *trained.report.lines(), *more_lines]))
+    files = {
+        "run": [run.folder],
+        "lora": [run.lora],
+        "best": [run.best] if best_validation(events) else [],
+        "checkpoints": map(run.checkpoint, run.checkpoints()),
+        "previews": previews,
+        "loss_plot": [run.plot],
+    }
+    ui = shown(text, None, **{name: [printable(str(path)) for path in paths] for name, paths in files.items()})
+    file = Checkpoint.open(run.lora)
+    lora = {key: file.read(key) for key in file.tensors}
+    return Outputs(lora, to_tensor(pictures), to_tensor([loss_plot(events)]), text, ui)
