@@ -114,7 +114,7 @@ class ApplyLora(io.ComfyNode):
             node_id="FramekilnApplyLora",
             display_name="Apply LoRA (Framekiln)",
             category=CATEGORY,
-            description="Adds a LoRA in kohya, musubi-tuner or PEFT naming. One that matches nothing is an error.",
+            description="Adds a LoRA, LoKr, LoHa or DoRA in any common naming. One that fits only in part is refused.",
             inputs=[
                 model_input(),
                 io.Combo.Input("lora", folders.model_files("loras"), tooltip="A file in the loras folders."),
@@ -125,11 +125,13 @@ class ApplyLora(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, lora: str | None = None, **others: Any) -> str:
-        return folders.stamp(lora and folders.model_file("loras", lora))
+        file = folders.model_file("loras", lora) if lora else None
+        return folders.stamp(file, file and file.with_name("adapter_config.json"))
 
     @classmethod
     def execute(cls, model: Any, lora: str, strength: float) -> io.NodeOutput:
         with job(*MODELS):
             model = model.with_lora(folders.model_file("loras", lora), strength)
-        report = f"{lora}: {model.loras[-1].summary()}"
+        added = model.loras[-1]
+        report = "\n".join([*added.warnings(lora), f"{lora}: {added.summary()}"])
         return io.NodeOutput(model, report, ui=shown(report))

@@ -12,11 +12,13 @@ from ..errors import KilnError
 from ..files import replacing
 from ..limits import one_of
 from ..progress import Progress, silent
+from ..report import Report
 from ..settings.accel import SAVED_FORMATS
-from ..weights.applying import weight_change
 from ..weights.header import header_bytes
+from ..weights.lora import report_loras
 from ..weights.naming import WeightSlice
 from ..weights.quantized import to_8_bits
+from ..weights.updates import merged, steps_of
 from .model import Model
 
 _FORMATS = {"fp8": ("float8_e4m3fn", torch.float8_e4m3fn), "int8": ("int8_tensorwise", torch.int8)}
@@ -53,6 +55,19 @@ def save_quantized(model: Model, path: Path, format: str, progress: Progress = s
             for tensor in _tensors(model, key, weight, dtype):
                 file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
     return sum(bool(weight.note) for weight in weights.values())
+
+
+def describe_merge(model: Model) -> Report:
+    """The LoRAs that a saved file holds, and what of them it cannot hold."""
+    report, family = Report(), model.family
+    report_loras(model.loras, report)
+    for lora in model.loras:
+        for role in sorted({update.role for update in lora.updates} - set(family.denoiser_roles)):
+            report.note(
+                f"{lora.path.name} also changes the {family.parts[role].title}, which is not in the saved file: "
+                "that part of it is left out."
+            )
+    return report
 
 
 def _plan(model: Model, format: str) -> dict[str, _Weight]:
@@ -94,12 +109,12 @@ def _padded(note: bytes) -> bytes:
 
 def _tensors(model: Model, key: str, weight: _Weight, dtype: torch.dtype) -> Iterator[Tensor]:
     spec, rows = model.spec(weight.role), []
+    stored = {member: spec.read(member) for _, member in weight.members}
+    base = {member: own.dequantize(own.values.shape, torch.float32) for member, own in stored.items()}
+    updates = (update for lora in model.loras for update in lora.updates if update.role == weight.role)
+    steps = steps_of([update for update in updates if update.key in base], base.__getitem__)
     for source, member in weight.members:
-        stored = spec.read(member)
-        value = stored.dequantize(stored.values.shape, torch.float32)
-        for update in (update for lora in model.loras for update in lora.updates):
-            if (update.role, f"{update.layer}.weight") == (weight.role, member):
-                value = value + weight_change(update, value.shape[1])
+        value = merged(base.pop(member), steps.get(member, ()))
         rows.append(value.roll(len(value) // 2, 0) if source.swapped else value)
     value = torch.cat(rows)
     if not value.isfinite().all():

@@ -19,7 +19,7 @@ from ..report import Report
 from ..settings.accel import AccelSettings, StepCacheSettings
 from ..settings.dataset import MediaSpec
 from ..settings.model import Defaults
-from ..weights.lora import Lora, Site, index_sites, read_lora
+from ..weights.lora import Lora, Site, flat, index_sites, read_lora
 from ..weights.spec import NetworkSpec
 from .base import Family, Loaded
 from .component import Component
@@ -76,10 +76,15 @@ class Model:
         self.family.require_loras()
         within("LoRA strength", strength, -100, 100)
         sites: dict[str, list[Site]] = {}
-        for role, component in self.components.items():
-            if namings := self.family.parts[role].lora_namings:
-                sites |= index_sites(role, component.spec.skeleton, namings)
-        return replace(self, loras=(*self.loras, read_lora(path, sites, strength, self.family.title)))
+        absent: dict[str, str] = {}
+        for role, part in self.family.parts.items():
+            if role not in self.components:
+                absent |= {flat(naming("").key): part.title for naming in part.lora_namings}
+            elif part.lora_namings:
+                sites |= index_sites(role, self.spec(role).skeleton, part.lora_namings)
+        blocks = len(self.family.parts["dit"].blocks(self.spec("dit").skeleton)) if "dit" in self.components else None
+        lora = read_lora(path, sites, strength, self.family.title, blocks=blocks, absent=absent)
+        return replace(self, loras=(*self.loras, lora))
 
     def identity(self, roles: Sequence[str], *, loras: bool = True) -> str:
         """Changes with whatever changes these parts' output, and not with where their files lie."""

@@ -30,7 +30,7 @@ from ..settings.workload import Workload
 from ..train.adapter.adapter import Adapter
 from ..train.adapter.layers import Layer
 from ..train.trainable import PredictionError
-from ..weights.lora import Lora, flat
+from ..weights.lora import Lora, flat, report_loras
 from .encoders import FamilyEncoders
 
 _IN_BLOCK = re.compile(r"\D*(\d+)_(.*)")
@@ -111,6 +111,7 @@ class FamilyTrainable:
             yield FamilyNetwork(self.model, family.denoiser(loaded, report, checkpointing=checkpointing))
 
     def review(self, lora: Path, report: Report) -> None:
+        report_loras(self.model.loras, report)
         for below in self.model.loras:
             report.note(
                 f"Trained on top of {below.path.name}, which the new LoRA does not contain: use the two together."

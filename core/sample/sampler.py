@@ -20,6 +20,7 @@ from ..model.model import Model
 from ..progress import Progress, silent
 from ..report import Report
 from ..settings.request import Request
+from ..weights.lora import report_loras
 from .conditions import encode_conditions
 from .guidance import branches, second_denoiser
 from .solvers import SOLVERS
@@ -76,8 +77,7 @@ def sample(
         second_denoiser(model, workload, device, report, progress) as second,
     ):
         report.engaged["precision"] = f"{dtype_name(loaded.dtype)} on {device}"
-        for lora in model.loras:
-            report.engaged[f"LoRA {lora.path.parent.name}/{lora.path.name}"] = lora.summary()
+        report_loras(model.loras, report)
         began = time.perf_counter()
         latent = denoise(
             family.denoiser(loaded, report), conditions, noise.to(device), request, cache, progress, second

@@ -81,6 +81,7 @@ def train(
         elif plan.start:
             load_start(adapter, plan.start)
             report.note(f"Started from {plan.start.path.name}.")
+            report.notes += plan.start.warnings(plan.start.path.name)
         if first < settings.steps:
             network.check_gradients(loader.smallest(), report)
         _describe(report, trainer, loader)

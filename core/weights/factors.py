@@ -1,4 +1,4 @@
-"""The three ways in which an adapter factors a change of weight: LoRA, LoKr and LoHa.
+"""The ways in which an adapter factors a change of weight: LoRA, LoKr, LoHa, or as one whole difference.
 
 Factors go by the names that they have in files, with "down" and "up" for a LoRA's.
 """
@@ -11,14 +11,16 @@ from torch.nn import functional
 
 Factors = Mapping[str, Tensor]
 
-TITLES = {"lora": "LoRA", "lokr": "LoKr", "loha": "LoHa"}
-SCALED = {"lora": "up", "lokr": "lokr_w1", "loha": "hada_w1_a"}
+TITLES = {"lora": "LoRA", "lokr": "LoKr", "loha": "LoHa", "dora": "DoRA", "diff": "weight difference"}
+"""A DoRA has the factors of one of the first three."""
+SCALED = {"lora": "up", "lokr": "lokr_w1", "loha": "hada_w1_a", "diff": "diff"}
 """The factor that is multiplied to scale the whole change."""
 PER_ROW = ("up", "hada_w1_a", "hada_w2_a")
 """Factors with a row for each of the layer's outputs."""
 
 _LAYOUTS = {
     frozenset({"down", "up"}): "lora",
+    frozenset({"diff"}): "diff",
     frozenset({"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"}): "loha",
     **{
         frozenset({*left, *right}): "lokr"
@@ -49,26 +51,39 @@ def shape_of(factors: Factors) -> tuple[int, int] | None:
     if any(factor.ndim != 2 or not factor.numel() for factor in factors.values()):
         return None
 
-    def product(a: str, b: str) -> tuple[int, int] | None:
+    def chained(a: str, b: str) -> tuple[int, int] | None:
         return (len(factors[a]), factors[b].shape[1]) if factors[a].shape[1] == len(factors[b]) else None
 
     def matrix(name: str) -> tuple[int, int] | None:
-        return (len(factors[name]), factors[name].shape[1]) if name in factors else product(f"{name}_a", f"{name}_b")
+        return (len(factors[name]), factors[name].shape[1]) if name in factors else chained(f"{name}_a", f"{name}_b")
 
     if kind_of(factors) == "lora":
-        return product("up", "down")
+        return chained("up", "down")
+    if kind_of(factors) == "diff":
+        return matrix("diff")
     if kind_of(factors) == "loha":
         return matrix("hada_w1") if matrix("hada_w1") == matrix("hada_w2") else None
     left, right = matrix("lokr_w1"), matrix("lokr_w2")
     return (left[0] * right[0], left[1] * right[1]) if left and right else None
 
 
+def product(kind: str, factors: Factors) -> Tensor:
+    """The change of weight."""
+    if kind == "lora":
+        return factors["up"] @ factors["down"]
+    if kind == "loha":
+        return whole(factors, "hada_w1") * whole(factors, "hada_w2")
+    if kind == "lokr":
+        return torch.kron(whole(factors, "lokr_w1").contiguous(), whole(factors, "lokr_w2").contiguous())
+    return factors["diff"]
+
+
 def multiply(kind: str, factors: Factors, x: Tensor) -> Tensor:
     """What the change of weight adds to a layer's output. Only LoHa has to form the whole matrix."""
     if kind == "lora":
         return functional.linear(functional.linear(x, factors["down"]), factors["up"])
-    if kind == "loha":
-        return functional.linear(x, whole(factors, "hada_w1") * whole(factors, "hada_w2"))
+    if kind != "lokr":
+        return functional.linear(x, product(kind, factors))
     left, right = factors["lokr_w1"], whole(factors, "lokr_w2")
     return (left @ functional.linear(x.unflatten(-1, (left.shape[1], right.shape[1])), right)).flatten(-2)
 

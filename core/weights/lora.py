@@ -1,138 +1,187 @@
-"""LoRA, LoKr and LoHa files, in any common naming."""
+"""Reading a LoRA file for a model: all of it finds its place, or the file is refused."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor, nn
-
 from ..errors import KilnError
+from ..report import Report
 from .checkpoint import Checkpoint
-from .factors import PER_ROW, SCALED, Factors, kind_of, rank_of, shape_of, whole
-from .naming import Naming, WeightSlice
+from .factors import TITLES
+from .lora_checks import blocks_among, fails_its_hash, in_first_block, other_depth, records_depth
+from .lora_keys import Contents, Module, flat, readings, sort_keys
+from .lora_modules import ModuleReader, Site, index_sites, site_name
+from .peft_config import SIDECAR, has_unclaimed_sidecar, read_peft_config
+from .updates import Update
 
-_KEY = re.compile(r"(.+?)\.(lora[._](?:down|up)|lora_[AB]|(?:lokr|hada)_\w+|alpha)(\.default)?(\.weight)?")
-_FACTORS = {
-    "lora_down": "down",
-    "lora.down": "down",
-    "lora_A": "down",
-    "lora_up": "up",
-    "lora.up": "up",
-    "lora_B": "up",
-}
-_DENOISER = re.compile(r"^(lora_unet_|(base_model\.model\.)?((model\.)?diffusion_model\.|transformer\.|net\.)?)")
+__all__ = ["Lora", "Site", "Update", "flat", "index_sites", "read_lora", "report_loras"]
 
+_BUNDLED_EMBEDDING = "bundle_emb."
 
-@dataclass(frozen=True)
-class Site:
-    """A linear layer that a LoRA's module reaches. A fused module reaches several."""
-
-    role: str
-    layer: str
-    source: WeightSlice
-    shape: tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Update:
-    """A change to one layer's weight."""
-
-    role: str
-    layer: str
-    kind: str
-    factors: Factors
-    """With strength and alpha multiplied in."""
-    source: WeightSlice
-    """Which of the product's rows are this layer's. Only a LoKr has others, as its factors cannot be cut."""
+Sites = Mapping[str, Sequence[Site]]
 
 
 @dataclass(frozen=True, eq=False)
 class Lora:
     path: Path
     digest: str
+    """Changes with whatever changes its effect, but for the strength."""
     strength: float
     updates: tuple[Update, ...]
     matched: int
     """Modules of the file that found a layer."""
     unused: tuple[str, ...]
-    """Tensors of the file that were not applied."""
+    """Tensors for a part of the model that is not loaded."""
+    notes: tuple[str, ...] = ()
+    """What its user should know. Each finishes a sentence that starts with the file's name."""
 
     def summary(self) -> str:
-        text = f"{self.matched} modules matched, strength {self.strength:g}"
-        return text + (f"; {len(self.unused)} tensors NOT applied, such as {self.unused[0]}" if self.unused else "")
+        kinds = sorted({TITLES[update.kind] for update in self.updates if update.kind != "lora"})
+        return f"{self.matched} modules matched, strength {self.strength:g}" + f" ({', '.join(kinds)})" * bool(kinds)
+
+    def warnings(self, name: str) -> list[str]:
+        return [f"{name} {note}" for note in self.notes]
 
 
-def flat(name: str) -> str:
-    """A module's name without its wrapper's prefix, and with underscores for dots, as kohya's trainers write it."""
-    return _DENOISER.sub("", name).replace(".", "_")
+def report_loras(loras: Sequence[Lora], report: Report) -> None:
+    """A line for each, under as much of its path as tells it from the others, and its warnings."""
+    paths, seen = {lora.path for lora in loras}, Counter[Path]()
+    for lora in loras:
+        parts, depth = lora.path.parts, 2
+        while any(other.parts[-depth:] == parts[-depth:] for other in paths - {lora.path}):
+            depth += 1
+        name = Path(*parts[-depth:]).as_posix()
+        seen[lora.path] += 1
+        report.engaged[f"LoRA {name}" + f" ({seen[lora.path]})" * (seen[lora.path] > 1)] = lora.summary()
+        for warning in lora.warnings(name):
+            report.note(warning)
 
 
-def index_sites(role: str, net: nn.Module, namings: Sequence[Naming]) -> dict[str, list[Site]]:
-    """The linear layers of `net` under each name that a LoRA may call them by."""
-    sites: dict[str, list[Site]] = defaultdict(list)
-    for path, layer in net.named_modules():
-        if isinstance(layer, nn.Linear):
-            sources = (naming(f"{path}.weight") for naming in namings)
-            for name, source in {flat(source.key.removesuffix(".weight")): source for source in sources}.items():
-                sites[name].append(Site(role, path, source, (layer.out_features, layer.in_features)))
-    return dict(sites)
-
-
-def read_lora(path: Path, sites: Mapping[str, Sequence[Site]], strength: float, model: str) -> Lora:
+def read_lora(
+    path: Path,
+    sites: Sites,
+    strength: float,
+    model: str,
+    *,
+    blocks: int | None = None,
+    absent: Mapping[str, str] | None = None,
+) -> Lora:
+    """`model` is its title and `blocks` its depth. `absent` has the titles of parts not loaded, by their prefix."""
     file = Checkpoint.open(path)
-    modules: dict[str, dict[str, str]] = defaultdict(dict)
-    for key in file.tensors:
-        if match := _KEY.fullmatch(key):
-            modules[flat(match[1])][_FACTORS.get(match[2], match[2])] = key
-    matched = {name: keys for name, keys in modules.items() if name in sites and kind_of(keys)}
-    if not matched:
+    contents = sort_keys(file.tensors, sites)
+    placed = [module for module in contents.modules if site_name(module) in sites]
+    strays = [module for module in contents.modules if site_name(module) not in sites]
+    if not any(module.target in sites for module in contents.modules):
+        _refuse_deeper(file, strays, sites)
+        _refuse_unknown_kind(file, contents, sites)
         example = f", such as {next(iter(file.tensors))}," if file.tensors else ""
+        missing = f", or load its {' and '.join(sorted(set(absent.values())))}" if absent else ""
         raise KilnError(
             f"None of the {len(file.tensors)} tensors in {path}{example} is a LoRA weight for {model}: "
-            f"choose a LoRA, LoKr or LoHa that was trained for {model}."
+            f"choose a LoRA, LoKr or LoHa that was trained for {model}{missing}."
         )
-    updates = [update for name, keys in matched.items() for update in _updates(file, keys, sites[name], strength)]
-    used = {key for keys in matched.values() for key in keys.values()}
-    unused = tuple(key for key in file.tensors if key not in used)
-    return Lora(path, file.digest, strength, tuple(updates), len(matched), unused)
+    _refuse_leftovers(file, contents, placed)
+    reader = ModuleReader(file, read_peft_config(file), strength)
+    updates = reader.updates([(module, sites[site_name(module)]) for module in placed])
+    depth_is_known = records_depth(file, blocks)
+    waiting = _for_absent_parts(file, strays, sites, absent or {})
+
+    notes = [
+        *([] if depth_is_known else _doubts_about_depth(placed, sites)),
+        *(f"also changes the {part}, which is not loaded: that part of it is not used." for part in waiting),
+        *_notes_on_the_file(file, contents, reader),
+        *reader.notes(),
+    ]
+    digest = file.digest
+    if reader.config_scales or any(update.kind in ("dora", "diff") for update in updates):
+        # A config may lie outside the file, and what was cached from such a file's factors alone is not its effect.
+        digest = hashlib.sha256(f"{digest} {sorted(reader.config_scales.items())}".encode()).hexdigest()
+    unused = tuple(key for keys in waiting.values() for key in keys)
+    return Lora(path, digest, strength, tuple(updates), len({m.target for m in placed}), unused, tuple(notes))
 
 
-def _updates(file: Checkpoint, keys: Mapping[str, str], sites: Sequence[Site], strength: float) -> Iterator[Update]:
-    factors = {name: file.read(key).float() for name, key in keys.items()}
-    alpha, kind = factors.pop("alpha", None), kind_of(keys)
-    assert kind
-    rows, columns = sites[0].shape[0] * sites[0].source.parts, sites[0].shape[1]
-    example = keys[min(factors)]
-    if shape_of(factors) != (rows, columns):
-        shapes = " and ".join(str(list(factors[name].shape)) for name in sorted(factors))
-        raise KilnError(
-            f"{file.path} was made for a model of another size, as {example} and the rest of its module are "
-            f"{shapes} for a {rows}x{columns} layer: choose a LoRA for this model."
+def _for_absent_parts(
+    file: Checkpoint, unplaced: Sequence[Module], sites: Sites, absent: Mapping[str, str]
+) -> dict[str, list[str]]:
+    """These modules' keys by the part that they are for. Raises if one is for none of them."""
+    waiting: dict[str, list[str]] = defaultdict(list)
+    strays = []
+    for module in unplaced:
+        names = list(readings(module.name))
+        if part := next((part for start, part in absent.items() if any(n.startswith(start) for n in names)), None):
+            waiting[part] += module.keys.values()
+        else:
+            strays.append(module)
+    if not strays:
+        return dict(waiting)
+    _refuse_deeper(file, strays, sites)
+    raise KilnError(
+        f"{file.path} has {len(strays)} modules that this model has no place for, such as {strays[0].example}, and "
+        "the rest alone would give another result: choose a LoRA that was made for this model."
+    )
+
+
+def _refuse_deeper(file: Checkpoint, strays: Sequence[Module], sites: Sites) -> None:
+    """For modules that would have a place if their stack of blocks were longer."""
+    names = (name for module in strays for name in readings(module.name) if in_first_block(name) in sites)
+    stacks = blocks_among(sites)
+    for stack, numbers in blocks_among(names).items():
+        if max(numbers) > max(stacks[stack]):
+            raise other_depth(file, f"is for a model of {max(numbers) + 1} blocks or more", max(stacks[stack]) + 1)
+
+
+def _refuse_unknown_kind(file: Checkpoint, contents: Contents, sites: Sites) -> None:
+    """For a file that names this model's layers, and is neither a whole model nor an adapter of a kind we know."""
+    for key in contents.unknown:
+        module, _, tensor = key.removesuffix(".weight").rpartition(".")
+        if tensor != "bias" and any(name in sites for name in readings(module)):
+            raise _unknown_kind(file, key)
+
+
+def _unknown_kind(file: Checkpoint, key: str) -> KilnError:
+    return KilnError(
+        f"{file.path} holds {key}, which is no part of a LoRA, LoKr, LoHa, DoRA or weight difference: "
+        "merge the file into the model with the tool that made it."
+    )
+
+
+def _refuse_leftovers(file: Checkpoint, contents: Contents, placed: Sequence[Module]) -> None:
+    if unknown := [key for key in contents.unknown if not _is_spare(file, key)]:
+        raise _unknown_kind(file, unknown[0])
+    if len(contents.adapters) > 1:
+        names = " and ".join(sorted(contents.adapters)[:2])
+        raise KilnError(f"{file.path} holds several adapters, such as {names}: save each to a file of its own.")
+    if broken := [module for module in placed if not module.kind]:
+        raise KilnError(f"{file.path} is incomplete, as {broken[0].example} lacks its partner: download it again.")
+
+
+def _is_spare(file: Checkpoint, key: str) -> bool:
+    """A trainer's counter or flag, or an embedding that only a prompt could call on."""
+    return key.startswith(_BUNDLED_EMBEDDING) or ("." not in key and file.shape(key) in ((), (0,), (1,)))
+
+
+def _doubts_about_depth(placed: Sequence[Module], sites: Sites) -> Iterable[str]:
+    stacks = blocks_among(name for name, own in sites.items() if own[0].role == "dit")
+    for stack, numbers in blocks_among(module.target for module in placed).items():
+        if stack in stacks and len(numbers) > 1 and max(numbers) < max(stacks[stack]):
+            yield (
+                f"reaches only the first {max(numbers) + 1} of this model's {max(stacks[stack]) + 1} blocks: "
+                "if it was made for a shallower model, it changes the wrong ones."
+            )
+
+
+def _notes_on_the_file(file: Checkpoint, contents: Contents, reader: ModuleReader) -> Iterable[str]:
+    if fails_its_hash(file):
+        yield (
+            "does not match the SHA-256 that it carries, so it is damaged or was edited since: "
+            "if its results look wrong, download it again."
         )
-    rank = rank_of(factors)
-    if "lokr_w1_a" in factors:
-        factors["lokr_w1"] = whole(factors, "lokr_w1")
-        del factors["lokr_w1_a"], factors["lokr_w1_b"]
-    scale = strength if alpha is None or rank is None else strength * alpha.mean().item() / rank
-    factors[SCALED[kind]] = factors[SCALED[kind]] * scale
-    if not all(factor.isfinite().all() for factor in factors.values()):
-        raise KilnError(f"{file.path} holds NaN or infinite values near {example}: use an earlier checkpoint.")
-    for site in sites:
-        if kind == "lokr":
-            yield Update(site.role, site.layer, kind, factors, site.source)
-        elif own := _own_rows(factors, site.source):
-            yield Update(site.role, site.layer, kind, own, WeightSlice(site.source.key))
-
-
-def _own_rows(factors: Factors, source: WeightSlice) -> dict[str, Tensor]:
-    """Empty if they are all zero. A fused module that began as three has zeros off its block diagonal, which go."""
-    own: dict[str, Tensor] = {}
-    for name in factors.keys() & PER_ROW:
-        part, partner = source.rows(factors[name]), "down" if name == "up" else name.removesuffix("a") + "b"
-        live = part.any(dim=0)
-        if not live.any():
-            return {}
-        own |= {name: part[:, live], partner: factors[partner][live]}
-    return own
+    if spare := [*contents.unknown, *contents.inert]:
+        yield f"has {len(spare)} tensors that change no weight and are not used, such as {spare[0]}."
+    if reader.lacks_alpha and has_unclaimed_sidecar(file.path):
+        yield (
+            f"has no alpha, and the {SIDECAR} beside it is not read: "
+            "if that is its config, name the file adapter_model.safetensors."
+        )

@@ -1,5 +1,9 @@
-"""Runs in the host's environment: `FOLDER DIT...` writes each adapter's output beside it, through the stock loader."""
+"""Runs in the host's environment: `FOLDER DIT...` writes each adapter's output beside it, through the stock loader.
 
+A `.stack` file lists adapters and their strengths, in JSON.
+"""
+
+import json
 import sys
 from pathlib import Path
 
@@ -23,8 +27,12 @@ def main(folder, *dits):
         else:
             latent, time = torch.cat([latent, torch.zeros(1, 33, *latent.shape[2:])], dim=1), time * 1000
         base = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": torch.float32})
-        for file in folder.glob(f"{dit.stem}-*.safetensors"):
-            model, _ = comfy.sd.load_lora_for_models(base, None, load_file(file), 1.0, 0.0)
+        stacks = {file: [(file, 1.0)] for file in folder.glob(f"{dit.stem}-*.safetensors")}
+        stacks |= {file: json.loads(file.read_text()) for file in folder.glob(f"{dit.stem}-*.stack")}
+        for file, stack in stacks.items():
+            model = base
+            for adapter, strength in stack:
+                model, _ = comfy.sd.load_lora_for_models(model, None, load_file(adapter), strength, 0.0)
             velocity = model.patch_model(torch.device("cpu")).diffusion_model(latent, time, given["text"])
             model.unpatch_model()
             output = {"velocity": velocity.contiguous(), "patched": torch.tensor(len(model.patches))}

@@ -9,13 +9,12 @@ import pytest
 import torch
 from comfy_server import QUIET, host_command
 from safetensors.torch import load_file
+from velocities import inputs, output_of, velocity
 
 from framekiln.core.errors import KilnError
-from framekiln.core.families.anima.denoiser import Context
 from framekiln.core.families.opening import open_model
 from framekiln.core.model.model import Model
 from framekiln.core.pipeline.trainable import FamilyTrainable
-from framekiln.core.report import Report
 from framekiln.core.settings.train import TrainSettings
 from framekiln.core.train.adapter.adapter import Adapter
 from framekiln.core.train.adapter.layers import Layer
@@ -31,25 +30,6 @@ KINDS = {
 }
 CASES = [(family, kind) for family in ("anima", "hunyuan15") for kind in KINDS]
 ATOL = 1e-4
-
-
-def inputs(model):
-    generator = torch.Generator().manual_seed(0)
-    latent, text = ((16, 1, 4, 6), (512, 1024)) if model.family.name == "anima" else ((32, 2, 3, 4), (5, 64))
-    return {name: torch.randn(1, *shape, generator=generator) for name, shape in (("latent", latent), ("text", text))}
-
-
-@torch.no_grad()
-def velocity(model, loaded):
-    denoiser, given = model.family.denoiser(loaded, Report()), inputs(model)
-    anima = model.family.name == "anima"
-    prepared = Context(given["text"], None) if anima else denoiser.prepare([{"states": given["text"][0]}])
-    return denoiser(given["latent"], torch.tensor([0.5]), prepared)
-
-
-def output_of(model):
-    with model.use(["dit"], kit.CPU) as loaded:
-        return velocity(model, loaded)
 
 
 @dataclass(frozen=True)

@@ -56,10 +56,18 @@ def test_a_text_encoder_lora_is_applied_even_to_a_remembered_prompt(tmp_path):
     assert not torch.equal(latent(base), latent(base.with_lora(file)))
 
 
-def test_unmatched_tensors_are_reported(tmp_path):
-    file = saved(kohya() | kohya("lora_unet_blocks_99_mlp_layer1", DOWN.clone()), tmp_path / "lora.safetensors")
-    report = sample(open_model("tiny-anima").with_lora(file), Request("", steps=1), CPU).describe()
-    assert "1 modules matched" in report and "3 tensors NOT applied, such as lora_unet_blocks_99" in report
+def test_every_lora_has_its_own_line_and_its_warnings_in_the_report(tmp_path):
+    model, stale = open_model("tiny-anima"), {"sshs_model_hash": "0" * 64}
+    mira, style = (tmp_path / run / "checkpoints/step-1.safetensors" for run in ("mira", "style"))
+    for file, strength in ((saved(kohya(), mira), 0.3), (saved(kohya(), style, stale), 0.9), (mira, 0.1)):
+        model = model.with_lora(file, strength)
+    report = sample(model, Request("", steps=1), CPU).report
+    assert {name: line for name, line in report.engaged.items() if name.startswith("LoRA")} == {
+        "LoRA mira/checkpoints/step-1.safetensors": "1 modules matched, strength 0.3",
+        "LoRA style/checkpoints/step-1.safetensors": "1 modules matched, strength 0.9",
+        "LoRA mira/checkpoints/step-1.safetensors (2)": "1 modules matched, strength 0.1",
+    }
+    assert [note.split()[0] for note in report.notes if "SHA-256" in note] == ["style/checkpoints/step-1.safetensors"]
 
 
 @pytest.mark.parametrize(

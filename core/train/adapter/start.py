@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ...errors import KilnError
-from ...settings.train import TrainSettings
+from ...settings.train import ADAPTERS, TrainSettings
 from ...weights.factors import SCALED, TITLES, rank_of
 from ...weights.lora import Lora
 from .adapter import Adapter
@@ -14,6 +14,11 @@ from .adapter import Adapter
 
 def fitted(settings: TrainSettings, start: Lora, layers: Collection[str]) -> TrainSettings:
     """With the file's rank, unless one is given. Refuses a file of which the run would silently lose a part."""
+    if other := next((update.kind for update in start.updates if update.kind not in ADAPTERS), None):
+        raise KilnError(
+            f"{start.path} holds a {TITLES[other]}, which no run can train: "
+            "apply it to the model and train a new LoRA on top."
+        )
     for update in start.updates:
         if update.kind != settings.adapter:
             raise KilnError(f"{start.path} is a {TITLES[update.kind]}: set adapter to {update.kind} to start from it.")
