@@ -3,8 +3,11 @@
 import itertools
 import json
 import os
+import platform
 import tempfile
+import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +17,9 @@ from .errors import KilnError
 
 PARTIAL_SUFFIX = ".partial"
 
+_MACHINE = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+_ABANDONED_SECONDS = 24 * 3600
+
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
@@ -21,7 +27,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
     `durable` also survives a power cut, at the price of a disk flush; files that can be rebuilt go without.
     """
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{_MACHINE}{os.getpid():08x}{uuid.uuid4().hex[16:]}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -34,6 +40,18 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def sweep_partials(folder: Path) -> None:
+    """Delete what `replacing` left there in a process that was killed. Another machine's is given a day."""
+    import psutil
+
+    for partial in folder.glob(f".{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"):
+        machine, process = partial.name[1:9], int(partial.name[9:17], 16)
+        with suppress(OSError):
+            killed = machine == _MACHINE and not psutil.pid_exists(process)
+            if killed or time.time() - partial.lstat().st_mtime > _ABANDONED_SECONDS:
+                partial.unlink()
 
 
 def unwritable(path: Path, error: OSError) -> KilnError:

@@ -38,7 +38,10 @@ class Gate(Generic[Result]):
         same bits. `obstacle` says why `fast` cannot take some arguments, which does not turn it off for others.
         """
         self.name = name
-        self._fast, self._reference, self._tolerance, self._obstacle = fast, reference, tolerance, obstacle
+        self._fast = fast
+        self._reference = reference
+        self._tolerance = tolerance
+        self._obstacle = obstacle
         self._verified: set[Hashable] = set()
         self._failure: str | None = None
         self.start_run()
@@ -58,36 +61,49 @@ class Gate(Generic[Result]):
         if why_not is None:
             signature = (_describe(args), _arithmetic())
             if signature in self._verified:
-                if (result := self._attempt(args)) is not None:
+                try:
+                    result = self._fast(*args)
+                except Exception as error:
+                    why_not = self._explain(error)
+                else:
                     self._ran = True
                     return result
             elif _recording():
                 why_not = "it was not yet checked when a graph was compiled or captured"
             else:
                 return self._verify(signature, args)
-        self._why_not = why_not or self._failure
+        self._why_not = why_not
         return self._reference(*args)
-
-    def _attempt(self, args: tuple) -> Result | None:
-        try:
-            return self._fast(*args)
-        except Exception as error:
-            cause = str(error).strip().rpartition("\n")[2][:200]
-            self._failure = f"it was turned off after a {type(error).__name__} ({cause})"
-            return None
 
     def _verify(self, signature: Hashable, args: tuple) -> Result:
         expected = self._reference(*args)
-        found = self._attempt(args)
-        if not self._failure and not _agree(found, expected, self._tolerance):
-            self._failure = "it was turned off after its result differed from its reference's"
-        if found is None or self._failure:
-            self._why_not = self._failure
+        try:
+            found = self._fast(*args)
+            agreed = _agree(found, expected, self._tolerance)
+        except Exception as error:
+            self._why_not = self._explain(error)
+            return expected
+        if not agreed:
+            self._why_not = self._failure = "it was turned off after its result differed from its reference's"
             return expected
         if _finite(expected):  # Agreeing on NaN proves nothing about the arithmetic.
             self._verified.add(signature)
         self._ran = True
         return found  # Not `expected`: a seed has to give the same result on a model's first run as on its second.
+
+    def _explain(self, error: Exception) -> str:
+        """Any error turns the fast path off, but for a lack of memory, which the next call may not meet."""
+        if _is_out_of_memory(error):
+            return "it ran out of memory, so that call took the slower form"
+        cause = str(error).strip().rpartition("\n")[2][:200]
+        self._failure = f"it was turned off after a {type(error).__name__} ({cause})"
+        return self._failure
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator, the CUDA runtime and Triton raise a plain RuntimeError."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
 def _recording() -> bool:

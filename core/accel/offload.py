@@ -46,9 +46,9 @@ def offloaded(
         for table, name in _slots(net):
             if id(table) not in waiting:
                 table[name] = _like(table[name], table[name].to(device))
+    try:
         if pin:
             prefetcher.pin(report)
-    try:
         with wrapped(blocks, lambda place, forward: partial(prefetcher.call, place, forward)):
             yield
     finally:
@@ -62,11 +62,17 @@ class _BlockPrefetcher:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._ahead: tuple[int, list[Tensor]] | None = None
         self._last = -1
+        self._pinned: list[list[_Slot]] = []
 
+    @torch.inference_mode(False)
     def pin(self, report: Report) -> None:
+        if self._stream is None:
+            return
         try:
-            for table, name in (slot for slots in self.slots for slot in slots) if self._stream else ():
-                table[name] = _like(table[name], table[name].pin_memory())
+            for slots in self.slots:
+                self._pinned.append(slots)
+                for table, name in slots:
+                    table[name] = _like(table[name], table[name].pin_memory())
         except RuntimeError as error:
             report.not_engaged["pinned offload"] = f"RAM could not be pinned ({brief(error)}), so copies don't overlap"
 
@@ -119,7 +125,13 @@ class _BlockPrefetcher:
                 copy.copy_(master, non_blocking=self._stream is not None)
         return [_like(master, copy) for master, copy in zip(masters, copies, strict=True)]
 
+    @torch.inference_mode(False)
     def close(self) -> None:
+        """The network may stay loaded for hours, and pinned RAM can be neither swapped nor used by other programs."""
         if self._stream:
             self._stream.synchronize()
         self._ahead = None
+        for slots in self._pinned:
+            for table, name in slots:
+                table[name] = _like(table[name], torch.empty_like(table[name], pin_memory=False).copy_(table[name]))
+            torch._C._host_emptyCache()  # Block by block, or RAM would hold the weights twice.

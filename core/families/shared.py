@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..accel.quantize import Quantizable
 from ..errors import KilnError
-from ..weights.checkpoint import Checkpoint
+from ..weights.checkpoint import Checkpoint, read_config
 from ..weights.spec import NetworkSpec
 
 DIT_PREFIXES = ("", "net.", "model.diffusion_model.", "model.model.", "model.", "diffusion_model.")
@@ -17,6 +17,8 @@ VAE_PREFIXES = ("", "vae.", "first_stage_model.")
 
 TYPICAL_PROMPT = 64
 """Tokens."""
+MAX_TOKENS = 8192
+"""Of a prompt or caption: thousands of words. Attention over it takes time in proportion to its square."""
 
 QWEN_LAYERS = Quantizable(r"layers\..*", sensitive=r"layers\.\d+\.mlp\.down_proj")
 """A language model's few huge activations enter through its down projections."""
@@ -43,6 +45,23 @@ def qwen_config(weights: Checkpoint, head_size: int) -> dict[str, Any]:
         "rms_norm_eps": 1e-6,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     }
+
+
+def config_beside(weights: Checkpoint, diffusers_class: str) -> dict[str, Any] | None:
+    """For weights that still lie in their diffusers folder. It holds what no shape tells, such as latent statistics."""
+    if weights.path.is_dir():
+        file = weights.path / "config.json"
+    elif weights.path.name.startswith("diffusion_pytorch_model"):
+        file = weights.path.with_name("config.json")
+    else:
+        return None
+    config = read_config(file) if file.is_file() else {}
+    return config if config.get("_class_name") == diffusers_class else None
+
+
+def check_length(tokens: int) -> None:
+    if tokens > MAX_TOKENS:
+        raise KilnError(f"The text has {tokens:,} tokens, more than the {MAX_TOKENS:,} that are allowed: shorten it.")
 
 
 def embeddable(ids: Sequence[int], table: torch.nn.Embedding) -> Tensor:

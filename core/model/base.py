@@ -193,6 +193,10 @@ class Family(ABC):
     ) -> dict[str, TokenizerFolder]:
         return {own: TokenizerFolder((own, hosts), parents) for own, hosts in self.tokenizers.items()}
 
+    def check_text(self, tokenizers: Mapping[str, Any], text: str, *, weighted: bool = False) -> None:
+        """Raise what `encode_text` would for this text, without the text encoder."""
+        return
+
     def condition_widths(self, specs: Mapping[str, NetworkSpec]) -> dict[str, int]:
         """The width that the denoiser needs of each tensor of encoder states."""
         return {}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import KilnError
-from ..files import replacing
+from ..files import replacing, sweep_partials
 from ..limits import one_of
 from ..progress import Progress, silent
 from ..report import Report
@@ -43,6 +43,7 @@ def save_quantized(model: Model, path: Path, format: str, progress: Progress = s
     name, dtype = _FORMATS[format]
     if not all(family.parts[role].lora_namings for role in family.denoiser_roles):
         raise KilnError(f"ComfyUI has no loader for {family.title}: quantize it with Accelerate as it loads instead.")
+    sweep_partials(path.parent)
     if path.exists():
         raise KilnError(f"{path} already exists: choose another name, or delete it first.")
     model.check(family.denoiser_roles)

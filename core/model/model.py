@@ -68,6 +68,11 @@ class Model:
                 _ = tokenizer.digest
         self.family.check_fit(self.specs)
 
+    def check_text(self, text: str, *, weighted: bool = False) -> None:
+        """Raise now if the text encoders would refuse it."""
+        tokenizers = {name: folder.tokenizer for name, folder in self.tokenizers.items()}
+        self.family.check_text(tokenizers, text, weighted=weighted)
+
     def blocks(self, role: str) -> list[nn.Module]:
         """Without weights."""
         return self.family.parts[role].blocks(self.spec(role).skeleton)

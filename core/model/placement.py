@@ -16,6 +16,7 @@ from ..report import Report
 from ..settings.accel import AccelSettings
 from ..weights.applying import applied
 from ..weights.lora import Update
+from ..weights.quantized import weights_only
 from .base import Family
 from .component import Component
 
@@ -73,6 +74,13 @@ class DevicePlacement:
         home = torch.device("cpu") if offloading else device
         converter = self.quantization(role, component)
         net = stack.enter_context(component.on(home, self.dtype, converter, progress, keep=keep))
+        if self.training:  # Validation and previews have to see the network that is being trained.
+            stack.enter_context(weights_only(net))
+        if unused := component.spec.unused:
+            self.report.note(
+                f"{component.spec.checkpoint.path} holds tensors that are no part of the {part.title}, "
+                f"such as {unused[0]}: they were left out."
+            )
         blocks = part.blocks(net)
         if part.kind == "denoiser":
             self._speed_up(stack, net, blocks, plain=not (offloading or updates or self.training))

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 
 from ..progress import Progress
-from ..report import Report
+from ..report import Report, printable
 from .base import Loaded
 from .model import Model
 
@@ -35,6 +35,8 @@ def encode_texts(
         with model.use(roles, device, progress, keep=keep, report=report) as loaded:
             for key, (encode, text) in unknown.items():
                 own = Report()
+                if printable(text) != text:
+                    own.note("A prompt is not valid Unicode, and a question mark stands for what could not be read.")
                 model.prompts[key] = encode(loaded, text, own), own.notes
     results = []
     for key, _, _ in wanted:

@@ -24,6 +24,8 @@ def encode_conditions(
 
     report = report or Report()
     prompts = [request.prompt] if request.cfg == 1 else [request.prompt, request.negative]
+    for prompt in prompts:
+        model.check_text(prompt, weighted=True)
     texts = [(encode, prompt) for prompt in prompts]
     conditions = encode_texts(
         with_room_for_text(model, device), model.family.text_roles, texts, device, progress, report

@@ -5,7 +5,8 @@ nothing depends on a library that has to match the user's PyTorch.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -82,6 +83,19 @@ def dense_weight(layer: Any) -> Tensor:
     if not is_quantized(layer):
         return layer.weight
     return QuantizedWeight(layer.weight, layer.weight_scale).dequantize(layer.dense_shape, layer.compute_dtype)
+
+
+@contextmanager
+def weights_only(net: nn.Module) -> Iterator[None]:
+    """For the while no layer rounds its input, with gradients or without."""
+    products = {layer: layer.product for layer in net.modules() if isinstance(layer, QuantizedLinear)}
+    try:
+        for layer in products:
+            layer.product = None
+        yield
+    finally:
+        for layer, product in products.items():
+            layer.product = product
 
 
 def _convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -21,6 +21,13 @@ from .quantized import QuantizedWeight, set_quantized_weight
 Convert = Callable[[str, nn.Module, QuantizedWeight], bool]
 """Given a layer's path, the layer and its stored weight: gives the layer a weight and returns True, or declines."""
 
+_STRAYS = (
+    r"(vae|first_stage_model|text_encoders|cond_stage_model|clip_vision|model_ema|model_sampling)\."
+    r"|(v_pred|ztsnr|betas|(sqrt_\w*)?alphas_cumprod\w*|posterior_\w+)$"
+    r"|(.*\.)?(logit_scale|position_ids|inv_freq|_extra_state)$"
+)
+"""What other programs save beside a network: other parts, the sampler's tables, and constants that it computes."""
+
 
 class _Weightless(TorchFunctionMode):
     """Layers get their weights on the meta device, while computed buffers such as rotary tables stay real.
@@ -47,6 +54,9 @@ class NetworkSpec:
     config: Mapping[str, Any]
     naming: Naming = WeightSlice
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "checkpoint", self.checkpoint.without(_STRAYS))
+
     @cached_property
     def digest(self) -> str:
         settings = {key: value for key, value in self.config.items() if not key.startswith("_")}
@@ -70,9 +80,26 @@ class NetworkSpec:
             if tensors[key].is_floating_point() and not stored_formats.is_usable(self.checkpoint, source.key):
                 dtype = self.checkpoint.dtype(source.key)
                 raise self._misfit(f"{source.key} holds {dtype} values where bf16, fp16, fp32 or fp8 are needed")
-        if extra := [key for key in self.checkpoint.without(stored_formats.BOOKKEEPING).tensors if key not in wanted]:
-            raise self._misfit(f"it has {len(extra)} tensors that this model has no place for, such as {extra[0]}")
+        # A layer, or anything inside one of ours, would change the result. A table beside them is only reported.
+        modules = {key.partition(".")[0] for key in wanted}
+        unplaced = self._unplaced(net)
+        if layers := [
+            key for key in unplaced if key.endswith((".weight", ".bias")) or key.partition(".")[0] in modules
+        ]:
+            raise KilnError(
+                f"{self.checkpoint.path} has {len(layers)} tensors that the {self.title} has no place for, such as "
+                f"{layers[0]}: it is another variant, so choose a file without them."
+            )
         return net
+
+    @cached_property
+    def unused(self) -> list[str]:
+        """Tensors of the file that are neither the network's nor known to be harmless."""
+        return self._unplaced(self.skeleton)
+
+    def _unplaced(self, net: nn.Module) -> list[str]:
+        wanted = {self.naming(key).key for key in _stored_tensors(net)}
+        return [key for key in self.checkpoint.without(stored_formats.BOOKKEEPING).tensors if key not in wanted]
 
     @property
     def settings(self) -> Any:

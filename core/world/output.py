@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..files import unused_name
+from ..files import sweep_partials, unused_name
 from ..media.charts import save_png, to_image
 from ..media.writer import mp4_writer
 from ..settings.sana_wm import FPS
@@ -16,6 +16,7 @@ class Recording:
     """An "mp4" file, or a folder with a "png" file per frame, under a name that is not yet taken."""
 
     def __init__(self, folder: Path, stem: str, format: str) -> None:
+        sweep_partials(folder)
         self._video = format == "mp4"
         self.path = unused_name(folder, stem, ".mp4" if self._video else "")
         self.files = [self.path] if self._video else []

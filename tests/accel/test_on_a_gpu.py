@@ -67,6 +67,7 @@ def test_offload_keeps_pinned_weights_in_ram_and_changes_nothing(model):
             all(parameter.is_pinned() for parameter in dit.transformer_blocks.parameters())
             and dit.proj_out.weight.is_cuda
         )
+    assert not any(parameter.is_pinned() for parameter in dit.parameters())
     assert torch.equal(
         sampled(waiting, CUDA, steps=20).latent, sampled(replace(model, prompts={}), CUDA, steps=20).latent
     )

@@ -1,15 +1,18 @@
+import os
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 from accelerated import error
-from kit import CPU, saved, with_dit
+from kit import CPU, run_process, saved, with_dit
 from safetensors.torch import load_file
 
 from framekiln.core.accel import products, quantize
 from framekiln.core.accel.hardware import Hardware
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
+from framekiln.core.files import replacing
 from framekiln.core.model.export import save_quantized
 from framekiln.core.sample.sampler import sample
 from framekiln.core.settings.accel import AccelSettings
@@ -120,6 +123,21 @@ def test_each_part_is_quantized_on_its_own_and_off_restores_the_dense_model(name
     assert torch.equal(run(model).pixels, dense.pixels)
 
 
+@pytest.mark.usefixtures("int8_products")
+@pytest.mark.parametrize("scheme", ["int8", "fp8_compute"])
+def test_a_model_loaded_for_training_never_rounds_activations_and_sampling_still_does(scheme):
+    model = replace(open_model("tiny-anima"), accel=AccelSettings(quantize=scheme))
+    x = torch.randn(64, 128)
+
+    @torch.no_grad()
+    def rounds(training):
+        with model.use(["dit"], CPU, training=training) as loaded:
+            layer = loaded.nets["dit"].transformer_blocks[0].attn1.to_q
+            return not torch.equal(layer(x), torch.nn.functional.linear(x, quantized.dense_weight(layer)))
+
+    assert [rounds(training) for training in (True, False, True)] == [False, True, False]
+
+
 def test_sensitive_layers_stay_dense_and_no_dense_model_is_ever_held(monkeypatch):
     model, real, most = (
         replace(open_model("tiny-anima"), accel=AccelSettings(quantize="int4")),
@@ -209,6 +227,27 @@ def test_a_saved_file_opens_again_at_8_bits_with_its_lora_merged(tmp_path, name,
                 assert error(reopened.nets["dit"].get_submodule(path)(x), layer(x)) < limit, path
     with pytest.raises(KilnError, match="already exists"):
         save_quantized(model, file, form)
+
+
+def test_the_next_save_sweeps_what_a_killed_one_left_and_spares_a_running_one(tmp_path):
+    script = f"""
+import os, pathlib
+from framekiln.core.files import replacing
+with replacing(pathlib.Path({str(tmp_path)!r}, "killed.safetensors")) as partial:
+    partial.write_bytes(b"half")
+    os._exit(0)
+"""
+    run_process(sys.executable, "-P", "-c", script)
+    (old := tmp_path / f".{'a' * 32}.partial").touch()
+    os.utime(old, (0, 0))
+    (elsewhere := tmp_path / f".{'b' * 32}.partial").touch()
+    (users := tmp_path / "download.partial").touch()
+    os.utime(users, (0, 0))
+    with replacing(tmp_path / "running.safetensors") as running:
+        running.touch()
+        assert len(list(tmp_path.iterdir())) == 5
+        save_quantized(open_model("tiny-anima"), file := tmp_path / "q.safetensors", "int8")
+        assert set(tmp_path.iterdir()) == {file, running, elsewhere, users}
 
 
 def test_a_cancelled_save_leaves_no_file(tmp_path):

@@ -15,7 +15,10 @@ from framekiln.core import schedule
 from framekiln.core.accel.step_cache import forecast_plan, magcache, policy
 from framekiln.core.accel.step_cache.calibration import Calibration
 from framekiln.core.accel.step_cache.published import tables
+from framekiln.core.accel.step_cache.run import StepCacheRun
+from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
+from framekiln.core.report import Report
 from framekiln.core.sample.measure import psnr
 from framekiln.core.sample.sampler import profile_file, sample
 from framekiln.core.settings.accel import METHODS, StepCacheSettings
@@ -38,6 +41,10 @@ def profiles(model, tmp_path_factory):
 def run(model, profiles, settings, progress=lambda *_: None, **request):
     request = Request(**{"prompt": "a red circle", "steps": 20} | request)
     return sample(replace(model, step_cache=settings), request, CPU, profiles=profiles, progress=progress)
+
+
+def profile_text(**changes):
+    return json.dumps({"format": 1, "calibrations": [{"sigmas": [1, 0.5, 0], "ratios": [[1, 1]]} | changes]})
 
 
 def bending(sigmas, where):
@@ -153,6 +160,21 @@ def test_few_steps_get_advice_and_no_cache(model, profiles):
     assert run(model, profiles, StepCacheSettings(budget=4), steps=6).computed_steps == 4
 
 
+@pytest.mark.parametrize(
+    ("settings", "ignored"),
+    [
+        (StepCacheSettings("forecast"), set()),
+        (StepCacheSettings("forecast", threshold=0, table="flux"), {"threshold", "table"}),
+        (StepCacheSettings("forecast", max_skip=0, retention=0.5), {"max_skip", "retention"}),
+        (StepCacheSettings("magcache", threshold=0.1, table="flux"), set()),
+        (StepCacheSettings("magcache", table="flux", recalibrate=True), {"recalibrate"}),
+    ],
+)
+def test_settings_that_the_method_does_not_read_are_listed(model, profiles, settings, ignored):
+    cache = StepCacheRun(settings, schedule.sigmas(20, 3), profile_file(model, profiles), report := Report())
+    assert cache.plan and report.not_engaged.keys() == ignored
+
+
 def test_another_model_does_not_use_this_profile(profiles):
     assert profile_file(open_model("tiny-hunyuan15"), profiles).read() == []
 
@@ -161,6 +183,32 @@ def test_another_model_does_not_use_this_profile(profiles):
 def test_a_damaged_profile_is_named_and_replaced(model, tmp_path, text):
     (file := profile_file(model, tmp_path)).path.write_text(text)
     assert "damaged" in run(model, tmp_path, StepCacheSettings(), steps=10).describe() and len(file.read()) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[" * 100_000,
+        profile_text(sigmas=["1", "0.5", "0"]),
+        profile_text(sigmas=[[1], [0.5], [0]]),
+        profile_text(sigmas=[math.inf, 0.5, 0]),
+        profile_text(sigmas=[10**400, 0.5, 0]),
+        profile_text(sigmas=[1, 5e-324, 0]),
+        profile_text(sigmas=list(range(100_000, 0, -1))),
+        profile_text(ratios=[["1", "1"]]),
+        profile_text(ratios=[[1, 1e300]]),
+        profile_text(gram=[["1", "0"], ["0", "1"]]),
+        profile_text(gram=[[1e308, 0], [0, 1]]),
+        profile_text(gram=[[1, None], [0, 1]]),
+    ],
+    ids=lambda text: text[40:80],
+)
+def test_a_profile_that_is_json_but_no_calibration_is_damaged_too(model, tmp_path, text):
+    (file := profile_file(model, tmp_path)).path.write_text(profile_text())
+    assert len(file.read()) == 1
+    file.path.write_text(text)
+    with pytest.raises(KilnError, match="damaged"):
+        file.read()
 
 
 def test_a_newer_releases_profile_is_kept(model, tmp_path):

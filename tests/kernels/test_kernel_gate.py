@@ -89,6 +89,30 @@ def test_an_exception_after_the_check_also_turns_the_path_off():
     assert fast.calls == 2 and gate.status.how and "RuntimeError" in gate.status.why_not
 
 
+@pytest.mark.parametrize("checked", [False, True])
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("Tried to allocate 2.00 GiB"),
+        MemoryError(),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+    ],
+)
+def test_running_out_of_memory_costs_only_that_call(error, checked):
+    def exhaust(x):
+        raise error
+
+    gate, fast, _ = counted_gate(double)
+    if checked:
+        gate(torch.ones(2))
+    fast.function = exhaust
+    assert gate(torch.ones(2)).tolist() == [2, 2] and "out of memory" in gate.status.why_not
+    fast.function = double
+    gate.start_run()
+    assert gate(torch.ones(2)).tolist() == [2, 2] and gate.status.how and gate.status.why_not is None
+
+
 def test_a_cancel_passes_through_and_leaves_the_path_on():
     def cancel(x):
         raise KeyboardInterrupt

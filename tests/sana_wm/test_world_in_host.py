@@ -130,3 +130,14 @@ def test_the_real_model_s_example_runs_on_a_tiny_release_of_its_name(server, tmp
     shutil.copy(gemma, models / "text_encoders")
     loader["text_encoder"] = gemma.name
     assert frames_of(server, graph).shape == (25, 64, 96, 3)
+
+
+def test_a_refiner_that_is_downloaded_later_is_noticed(server, sana_streaming):
+    folder = shutil.copytree(sana_streaming, server.base / "models/diffusers/unfinished")
+    shutil.rmtree(late := folder / "refiner_diffusers/transformer")
+    changes = {LOADER: {"folder": folder.name}, CAMERA: {"actions": "w-24"}}
+    graph = tiny(**changes, **{SAMPLER: {"refine": True, "width": 64, "height": 64}})
+    with pytest.raises(Failure, match="without the SANA-WM refiner"):
+        server.run(graph)
+    shutil.copytree(sana_streaming / "refiner_diffusers/transformer", late)
+    assert "refiner: 3 steps" in server.run(graph)[find(graph, SAMPLER)]["text"][0]

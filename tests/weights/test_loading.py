@@ -2,13 +2,14 @@ import json
 import re
 import shutil
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
 from kit import CPU, anima_tensors, hunyuan_tensors, in_file_naming, run_process, saved, with_dit
 
 from framekiln.core.errors import KilnError
-from framekiln.core.families.anima.parts import WeightSlice, _vae_naming
+from framekiln.core.families.anima.parts import WeightSlice, _vae_naming, dit_naming
 from framekiln.core.families.hunyuan15 import names
 from framekiln.core.families.opening import ASSETS, open_model
 from framekiln.core.sample.sampler import sample
@@ -137,6 +138,8 @@ def test_no_tensor_may_be_missing(tmp_path, tensors):
         (lambda t: {k: v for k, v in t.items() if not k.startswith("net.blocks.3.")}, "lacks 20 of"),
         (lambda t: t | {"net.blocks.2.mlp.layer2.weight": torch.zeros(3, 5)}, r"shape \[3, 5\] where \[128, 512\]"),
         (lambda t: t | {"net.blocks.0.extra.weight": torch.zeros(1)}, "no place for, such as blocks.0.extra"),
+        (lambda t: t | {"net.blocks.0.gate": torch.zeros(1)}, "no place for, such as blocks.0.gate"),
+        (lambda t: t | {"net.image_proj.weight": torch.zeros(1)}, "image_proj.weight: it is another variant"),
         (lambda t: t | {"net.t_embedding_norm.weight": torch.zeros(128, dtype=torch.int8)}, "int8"),
         (lambda t: t | {"net.x_embedder.proj.1.weight": torch.zeros(5)}, "shapes"),
         (lambda t: {"lora_unet_blocks_0_mlp_layer1.lora_down.weight": torch.zeros(1)}, "holds a LoRA"),
@@ -181,6 +184,87 @@ def test_super_resolution_is_refused_by_name(tmp_path):
 def test_hunyuan_defaults_follow_the_published_names(tmp_path, name, cfg, shift, width):
     defaults = open_model(saved(hunyuan_tensors(), tmp_path / f"{name}.safetensors")).defaults
     assert (defaults.cfg, defaults.shift, defaults.width) == (cfg, shift, width)
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        ["hv15_720p_i2v_distilled.safetensors", "9f86d081884c7d65"],
+        ["mine.safetensors", "hv15_720p_i2v_distilled.safetensors"],
+        ["mine.safetensors", "hv15_720p_i2v_distilled.safetensors", "9f86d081884c7d65"],
+        ["hv15_720p_i2v_distilled.safetensors", "hv15_480p_t2v.safetensors"],
+    ],
+)
+def test_hunyuan_defaults_follow_the_first_name_in_a_chain_of_links_that_says_anything(tmp_path, chain):
+    saved(hunyuan_tensors(), tmp_path / chain[-1])
+    for link, target in pairwise(chain):
+        (tmp_path / link).symlink_to(target)
+    defaults = open_model(tmp_path / chain[0]).defaults
+    assert (defaults.cfg, defaults.shift, defaults.width) == (1, 7, 1280)
+
+
+@pytest.mark.parametrize("prefix", ["", "vae."])
+@pytest.mark.parametrize(
+    ("name", "naming"), [("tiny-anima", lambda key: _vae_naming(1, key)), ("tiny-hunyuan15", names.vae)]
+)
+def test_a_vae_file_in_diffusers_naming_equals_the_original(tmp_path, name, naming, prefix):
+    def drawn(naming, file):
+        tensors = in_file_naming(open_model(name), "vae", naming, prefix)
+        return picture(open_model(name, {"vae": saved(tensors, tmp_path / file)}), frames=1, width=32, height=32)
+
+    assert torch.equal(drawn(WeightSlice, "diffusers.safetensors"), drawn(naming, "original.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["tiny-anima", "tiny-hunyuan15"])
+@pytest.mark.parametrize("place", ["vae", "vae/diffusion_pytorch_model.safetensors"])
+def test_a_vae_that_is_still_in_its_diffusers_folder_keeps_its_config(name, place):
+    assert open_model(name, {"vae": ASSETS / name / place}).identity(["vae"]) == open_model(name).identity(["vae"])
+
+
+def test_animas_dit_in_diffusers_naming_is_recognised(tmp_path):
+    file = ASSETS / "tiny-anima/transformer/diffusion_pytorch_model.safetensors"
+    assert "a DiT without the Anima text adapter" in refusal(file)
+    assert torch.equal(picture(open_model("tiny-anima", {"dit": file})), picture(open_model("tiny-anima")))
+
+
+STRAYS = {
+    "model_sampling.sigmas": torch.linspace(0, 1, 1000),
+    "model_sampling.log_sigmas": torch.zeros(1000),
+    "alphas_cumprod": torch.zeros(1000),
+    "v_pred": torch.zeros(0),
+    "logit_scale": torch.tensor(4.6),
+    "embeddings.position_ids": torch.arange(9),
+    "layers.0.self_attn.rotary_emb.inv_freq": torch.zeros(4, dtype=torch.complex64),
+    "model_ema.decay": torch.tensor(0.99),
+    "first_stage_model.decoder.conv_in.weight": torch.zeros(2, 2),
+}
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+@pytest.mark.parametrize(
+    ("name", "role", "naming"),
+    [
+        ("tiny-anima", "dit", dit_naming),
+        ("tiny-anima", "text_encoder", WeightSlice),
+        ("tiny-hunyuan15", "dit", names.repackaged),
+    ],
+)
+def test_what_other_programs_save_beside_the_weights_changes_nothing(tmp_path, name, role, naming, prefix):
+    clean = in_file_naming(open_model(name), role, naming, prefix)
+    merged = clean | {prefix + key: value for key, value in STRAYS.items()}
+    first, second = (
+        open_model(name, {role: saved(tensors, tmp_path / f"{len(tensors)}.safetensors")})
+        for tensors in (clean, merged)
+    )
+    second.check([role])
+    assert first.identity([role]) == second.identity([role])
+
+
+def test_an_unknown_table_beside_the_network_is_left_out_and_named(tmp_path, tensors):
+    model = with_dit("tiny-anima", saved(tensors | {"net.merge.ratios": torch.ones(6)}, tmp_path / "dit.safetensors"))
+    result = sample(model, Request("a red circle", steps=2), CPU)
+    assert torch.equal(result.pixels, picture(open_model("tiny-anima")))
+    assert re.search("dit.safetensors .* such as merge.ratios", result.report.notes[0])
 
 
 def test_identity_follows_content_and_not_place(tmp_path, tensors):

@@ -1,5 +1,6 @@
 """What one fully computed run teaches about a model, indexed by noise level so that any schedule can use it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from torch import Tensor
 from . import magcache
 
 _SAMPLED_VALUES = 16_384
-_MAX_KNOTS = 100
+MAX_KNOTS = 100
 _REACH = 0.02
 """How far, in noise level, a schedule may extend past a calibration's ends."""
 _MIN_KNOTS = 8
@@ -103,7 +104,7 @@ class Recorder:
     def result(self) -> Calibration | None:
         """None unless something was seen at every step, and all of it was finite."""
         steps = len(self._sigmas) - 1
-        kept = list(range(0, steps, -(-steps // _MAX_KNOTS)))
+        kept = list(range(0, steps, math.ceil(steps / MAX_KNOTS)))
         whole = [np.array(branch) for branch in self._ratios.values() if len(branch) == steps]
         products = [np.cumprod(branch)[kept] for branch in whole if np.isfinite(branch).all() and branch.min() > 0]
         ratios = [[1.0, *(product[1:] / product[:-1]).tolist()] for product in products]

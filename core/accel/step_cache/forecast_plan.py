@@ -1,5 +1,6 @@
 """Which steps the forecast computes: those that leave the least error in the final latent, by dynamic programming."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,9 +20,9 @@ def preset_budget(preset: str, steps: int) -> int:
 
 def plan(calibration: Calibration, sigmas: Sequence[float], budget: int) -> list[bool]:
     steps = len(sigmas) - 1
-    stride = -(-3 * steps // (budget * _MAX_GAP))
+    stride = math.ceil(3 * steps / (budget * _MAX_GAP))
     levels = np.array([*sigmas[:-1:stride], sigmas[-1]])
-    longest = min(len(levels) - 1, -(-3 * (len(levels) - 1) // budget))
+    longest = min(len(levels) - 1, math.ceil(3 * (len(levels) - 1) / budget))
     chosen = _cheapest(_gap_errors(calibration.velocities_at(levels.tolist()), levels, longest), budget)
     return [step % stride == 0 and step // stride in chosen for step in range(steps)]
 

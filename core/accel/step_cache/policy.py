@@ -34,6 +34,20 @@ def unsupported_reason(settings: StepCacheSettings, sigmas: Sequence[float]) -> 
     return None
 
 
+def unread_settings(settings: StepCacheSettings) -> dict[str, str]:
+    """What is set to no effect, and why. It is no error, as a saved workflow keeps every widget's value."""
+    table = None if settings.table == TABLE_OWN else settings.table
+    if settings.method == "magcache":
+        return {"recalibrate": "a published table needs no calibration"} if table and settings.recalibrate else {}
+    own = {
+        "table": table,
+        "threshold": settings.threshold,
+        "max_skip": settings.max_skip,
+        "retention": settings.retention,
+    }
+    return {name: "only the method magcache reads it" for name, value in own.items() if value is not None}
+
+
 def from_calibrations(
     settings: StepCacheSettings, sigmas: Sequence[float], known: Sequence[Calibration]
 ) -> SkipPlan | None:

@@ -8,10 +8,12 @@ import numpy as np
 
 from ...errors import KilnError
 from ...files import write_bytes
-from .calibration import Calibration
+from .calibration import MAX_KNOTS, Calibration
 
 FORMAT = 1
 _KEPT = 8
+_LARGEST = 1e15
+"""Far beyond any real value, and small enough that planning does not overflow."""
 
 
 class NewerProfileError(KilnError):
@@ -38,7 +40,7 @@ class ProfileFile:
             return [_checked(Calibration(**entry)) for entry in profile["calibrations"]]
         except FileNotFoundError:
             return []
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise KilnError(f"The profile {self.path} was damaged, so it is calibrated again.") from error
 
     def add(self, calibration: Calibration) -> None:
@@ -60,13 +62,21 @@ def _superseded(old: Calibration, new: Calibration) -> bool:
 
 
 def _checked(calibration: Calibration) -> Calibration:
-    sigmas = np.array(calibration.sigmas, dtype=float)
+    sigmas = _numbers(calibration.sigmas, axes=1)
     steps = len(sigmas) - 1
-    ratios = np.array(calibration.ratios or np.ones((1, steps)), dtype=float)
-    gram = np.array(calibration.gram or np.eye(steps), dtype=float)
-    sized = steps >= 2 and ratios.shape[1:] == (steps,) and gram.shape == (steps, steps)
-    if not (
-        sized and (np.diff(sigmas) < 0).all() and (ratios > 0).all() and np.isfinite([ratios.sum(), gram.sum()]).all()
-    ):
-        raise ValueError("not a calibration")
+    if not 2 <= steps <= MAX_KNOTS or (np.diff(sigmas) > -1 / _LARGEST).any():
+        raise ValueError("not a schedule")
+    if calibration.ratios is not None:
+        ratios = _numbers(calibration.ratios, axes=2)
+        if ratios.shape[1] != steps or ratios.min() <= 0:
+            raise ValueError("not a ratio for each step")
+    if calibration.gram is not None and _numbers(calibration.gram, axes=2).shape != (steps, steps):
+        raise ValueError("not a product for each pair of steps")
     return calibration
+
+
+def _numbers(values: object, axes: int) -> np.ndarray:
+    array = np.array(values)
+    if array.ndim != axes or array.dtype.kind not in "if" or not (abs(array) < _LARGEST).all():
+        raise ValueError("not an array of plain numbers")
+    return array

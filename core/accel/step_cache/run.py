@@ -39,6 +39,7 @@ class StepCacheRun:
             self._choose(settings)
 
     def _choose(self, settings: StepCacheSettings) -> None:
+        self.report.not_engaged |= policy.unread_settings(settings)
         if why := policy.unsupported_reason(settings, self.sigmas):
             self.report.not_engaged[self.method] = why
         elif settings.method == "magcache" and settings.table != TABLE_OWN:

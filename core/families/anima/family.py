@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..shared import TYPICAL_PROMPT, check_widths, embeddable
 from . import still
 from .denoiser import CONTEXT_ROWS, AnimaDenoiser, folds_padding
 from .parts import PARTS
-from .prompt import weighted_spans
+from .prompt import tokenize
 from .sd_scripts_cache import SdScriptsCache
 
 _TOKENIZERS = {"tokenizer": "qwen25_tokenizer", "t5_tokenizer": "t5_tokenizer"}
@@ -52,21 +53,16 @@ class Anima(Family):
             timestep_shift=1.0,
         )
 
+    def check_text(self, tokenizers: Mapping[str, Any], text: str, *, weighted: bool = False) -> None:
+        tokenize(tokenizers, text, weighted)
+
     @torch.no_grad()
     def encode_text(self, loaded: Loaded, text: str, *, weighted: bool = False) -> Tensors:
-        qwen, t5 = loaded.tokenizers["tokenizer"], loaded.tokenizers["t5_tokenizer"]
-        qwen_ids, t5_ids, weights = list[int](), list[int](), list[float]()
-        for words, weight in weighted_spans(text) if weighted else [(text, 1.0)]:
-            qwen_ids += qwen.encode(words, add_special_tokens=False)
-            t5_ids += t5.encode(words, add_special_tokens=False)
-            weights += [weight] * (len(t5_ids) - len(weights))
-        # Like the host, and unlike sd-scripts' zeros, an empty text is the state of one padding token.
-        qwen_ids = qwen_ids or [qwen.convert_tokens_to_ids("<|endoftext|>")]
+        qwen_ids, t5_ids, weights = tokenize(loaded.tokenizers, text, weighted)
         encoder = loaded.nets["text_encoder"]
         states = encoder(embeddable(qwen_ids, encoder.embed_tokens)[None], use_cache=False).last_hidden_state[0]
-        end = t5.convert_tokens_to_ids("</s>")
-        tensors = {"states": states.cpu(), "t5_ids": torch.tensor([*t5_ids, end], dtype=torch.int32)}
-        return tensors | {"t5_weights": torch.tensor([*weights, 1.0])} if weighted else tensors
+        tensors = {"states": states.cpu(), "t5_ids": torch.tensor(t5_ids, dtype=torch.int32)}
+        return tensors | {"t5_weights": torch.tensor(weights)} if weighted else tensors
 
     def encode_pixels(self, loaded: Loaded, pixels: Tensor, options: VaeOptions) -> Tensor:
         return still.encode(loaded.nets["vae"], pixels.squeeze(2)).unsqueeze(2)

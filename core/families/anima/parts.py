@@ -10,9 +10,9 @@ from torch import nn
 from ...accel.quantize import Quantizable
 from ...model.base import Part
 from ...weights.checkpoint import Checkpoint
-from ...weights.naming import WeightSlice, rename, renamed
+from ...weights.naming import Naming, WeightSlice, rename, renamed
 from ...weights.spec import NetworkSpec
-from ..shared import DIT_PREFIXES, QWEN_LAYERS, VAE_LAYERS, VAE_PREFIXES, qwen_config
+from ..shared import DIT_PREFIXES, QWEN_LAYERS, VAE_LAYERS, VAE_PREFIXES, config_beside, qwen_config
 from .block import patch_block
 
 DIT, ADAPTER, QWEN, VAE = "Anima DiT", "Anima text adapter", "Qwen3 text encoder", "Qwen-Image VAE"
@@ -88,25 +88,32 @@ def _build_vae(config: Mapping[str, Any]) -> nn.Module:
 
 
 def _dit_from_file(file: Checkpoint) -> NetworkSpec | None:
-    weights = file.find("blocks.0.adaln_modulation_self_attn.1.weight", DIT_PREFIXES)
-    if weights is None:
-        return None
-    width, patch_values = weights.shape("x_embedder.proj.1.weight")
-    (head_size,) = weights.shape("blocks.0.self_attn.q_norm.weight")
-    config = {
+    namings: list[Naming] = [dit_naming, WeightSlice]
+    for naming in namings:
+        if weights := file.find(naming("transformer_blocks.0.norm1.linear_1.weight").key, DIT_PREFIXES):
+            weights = weights.without(r"(llm_adapter|pos_embedder)\.|accum_|.*_extra_state$")
+            return NetworkSpec(DIT, weights, _build_dit, _dit_config(weights, naming), naming)
+    return None
+
+
+def _dit_config(weights: Checkpoint, naming: Naming) -> dict[str, Any]:
+    def shape(layer: str) -> tuple[int, ...]:
+        return weights.shape(naming(f"{layer}.weight").key)
+
+    width, patch_values = shape("patch_embed.proj")
+    (head_size,) = shape("transformer_blocks.0.attn1.norm_q")
+    return {
         "in_channels": patch_values // 4 - 1,
-        "out_channels": weights.shape("final_layer.linear.weight")[0] // 4,
+        "out_channels": shape("proj_out")[0] // 4,
         "num_attention_heads": width // head_size,
         "attention_head_dim": head_size,
-        "num_layers": weights.count("blocks"),
-        "mlp_ratio": weights.shape("blocks.0.mlp.layer1.weight")[0] / width,
-        "text_embed_dim": weights.shape("blocks.0.cross_attn.k_proj.weight")[1],
-        "adaln_lora_dim": weights.shape("blocks.0.adaln_modulation_self_attn.1.weight")[0],
+        "num_layers": weights.count(naming("transformer_blocks").key),
+        "mlp_ratio": shape("transformer_blocks.0.ff.net.0.proj")[0] / width,
+        "text_embed_dim": shape("transformer_blocks.0.attn2.to_k")[1],
+        "adaln_lora_dim": shape("transformer_blocks.0.norm1.linear_1")[0],
         "rope_scale": (1.0, 4.0, 4.0),
         "extra_pos_embed_type": None,
     }
-    weights = weights.without(r"(llm_adapter|pos_embedder|vae|text_encoders)\.|accum_|.*_extra_state$")
-    return NetworkSpec(DIT, weights, _build_dit, config, dit_naming)
 
 
 def _adapter_from_file(file: Checkpoint) -> NetworkSpec | None:
@@ -143,18 +150,30 @@ def _qwen_from_folder(weights: Checkpoint, config: dict[str, Any]) -> NetworkSpe
 
 
 def _vae_from_file(file: Checkpoint) -> NetworkSpec | None:
-    weights = file.find("encoder.downsamples.0.residual.0.gamma", VAE_PREFIXES)
-    if weights is None:
-        return None
-    depth = (weights.count("encoder.downsamples") - 3) // 4  # Four stages of blocks, and a resampler between each two.
-    widths = [weights.shape(f"encoder.downsamples.{i * (depth + 1)}.residual.2.weight")[0] for i in range(4)]
-    config = {
+    if weights := file.find("encoder.downsamples.0.residual.0.gamma", VAE_PREFIXES):
+        depth = _vae_depth(weights.count("encoder.downsamples"))
+        naming = partial(_vae_naming, depth)
+        return NetworkSpec(VAE, weights, _build_vae, _vae_config(weights, naming, depth), naming)
+    if weights := file.find("encoder.down_blocks.0.norm1.gamma", VAE_PREFIXES):
+        depth = _vae_depth(weights.count("encoder.down_blocks"))
+        config = config_beside(weights, "AutoencoderKLQwenImage") or _vae_config(weights, WeightSlice, depth)
+        return NetworkSpec(VAE, weights, _build_vae, config)
+    return None
+
+
+def _vae_depth(encoder_blocks: int) -> int:
+    """The encoder has four stages of so many blocks, and a resampler between each two."""
+    return (encoder_blocks - 3) // 4
+
+
+def _vae_config(weights: Checkpoint, naming: Naming, depth: int) -> dict[str, Any]:
+    widths = [weights.shape(naming(f"encoder.down_blocks.{i * (depth + 1)}.conv1.weight").key)[0] for i in range(4)]
+    return {
         "base_dim": widths[0],
-        "z_dim": weights.shape("conv2.weight")[0],
+        "z_dim": weights.shape(naming("post_quant_conv.weight").key)[0],
         "dim_mult": [width // widths[0] for width in widths],
         "num_res_blocks": depth,
     }
-    return NetworkSpec(VAE, weights, _build_vae, config, partial(_vae_naming, depth))
 
 
 def _vae_naming(depth: int, key: str) -> WeightSlice:

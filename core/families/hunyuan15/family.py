@@ -1,9 +1,11 @@
 """HunyuanVideo 1.5 behind the family interface."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +50,7 @@ class Hunyuan15(Family):
 
     def defaults(self, dit: NetworkSpec, folder: Path | None) -> Defaults:
         """No tensor tells a file's resolution or whether it is CFG-distilled, so its name or its folder has to."""
-        name = (folder or dit.checkpoint.path).resolve().name.lower()
+        name = _telling_name(folder or dit.checkpoint.path)
         meanflow = bool(dit.config.get("use_meanflow"))
         large = "720p" in name
         cfg = 1.0 if meanflow or "distill" in name else 6.0
@@ -69,14 +71,19 @@ class Hunyuan15(Family):
             vae_tile=256,
         )
 
+    def check_text(self, tokenizers: Mapping[str, Any], text: str, *, weighted: bool = False) -> None:
+        prompt.token_ids(tokenizers["tokenizer"], text)
+        prompt.glyph_ids(text)
+
     @torch.no_grad()
     def encode_text(self, loaded: Loaded, text: str, *, weighted: bool = False) -> Tensors:
         """This model has no prompt weights: brackets are always literal."""
         qwen, byt5 = loaded.nets["text_encoder"], loaded.nets["glyph_encoder"]
         ids, template = prompt.token_ids(loaded.tokenizers["tokenizer"], text)
+        glyphs = prompt.glyph_ids(text)
         states = qwen(embeddable(ids, qwen.embed_tokens)[None], use_cache=False).last_hidden_state
         tensors = {"states": states[0, template:].cpu(), "ids": torch.tensor(ids[template:], dtype=torch.int32)}
-        if glyphs := prompt.glyph_ids(text):
+        if glyphs:
             tensors["glyph_states"] = (
                 byt5(embeddable(glyphs, byt5.encoder.embed_tokens)[None]).last_hidden_state[0].cpu()
             )
@@ -126,6 +133,15 @@ class Hunyuan15(Family):
             ("vae", "latent_channels", "dit", "out_channels"),
         ]
         check_widths(specs, links)
+
+
+def _telling_name(path: Path) -> str:
+    """The name as given, or else that of what it links to. Hugging Face's cache links to files named by a hash."""
+    while not re.search(r"480p|720p|[it]2v|distill", name := path.name.lower()):
+        if not path.is_symlink():
+            return path.resolve().name.lower()
+        path = path.parent / path.readlink()
+    return name
 
 
 def _configured(folder: Path | None, file: str, key: str, fallback: float) -> float:

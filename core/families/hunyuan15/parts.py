@@ -12,7 +12,7 @@ from ...model.base import Part
 from ...weights.checkpoint import Checkpoint
 from ...weights.naming import Naming, WeightSlice
 from ...weights.spec import NetworkSpec
-from ..shared import DIT_PREFIXES, QWEN_LAYERS, VAE_LAYERS, VAE_PREFIXES, qwen_config
+from ..shared import DIT_PREFIXES, QWEN_LAYERS, VAE_LAYERS, VAE_PREFIXES, config_beside, qwen_config
 from . import names
 from .attention import patch_attention
 from .vae_layers import use_lean_attention
@@ -75,7 +75,6 @@ def _dit_from_file(file: Checkpoint) -> NetworkSpec | None:
     for naming in namings:
         weights = file.find(naming(telltales[0]).key, DIT_PREFIXES)
         if weights and all(naming(key).key in weights for key in telltales):
-            weights = weights.without(r"(vae|text_encoders)\.")
             return _dit_spec(weights, _dit_config(weights, naming), naming)
     return None
 
@@ -114,16 +113,25 @@ def _dit_spec(weights: Checkpoint, config: dict[str, Any], naming: Naming = Weig
 
 
 def _vae_from_file(file: Checkpoint) -> NetworkSpec | None:
-    weights = file.find("encoder.down.0.downsample.conv.conv.weight", VAE_PREFIXES)
-    if weights is None or "encoder.norm_out.gamma" not in weights:
-        return None
-    stages = weights.count("decoder.up")
-    config = {
+    namings: list[Naming] = [names.vae, WeightSlice]
+    for naming in namings:
+        weights = file.find(naming("encoder.down_blocks.0.downsamplers.0.conv.conv.weight").key, VAE_PREFIXES)
+        if weights and "encoder.norm_out.gamma" in weights:
+            own = config_beside(weights, "AutoencoderKLHunyuanVideo15") if naming is WeightSlice else None
+            config = own or _vae_config(weights, naming)
+            return NetworkSpec(VAE, weights.without(r".*\.temb_proj\."), _build_vae, config, naming)
+    return None
+
+
+def _vae_config(weights: Checkpoint, naming: Naming) -> dict[str, Any]:
+    first_stage = naming("decoder.up_blocks.0.resnets").key
+    stages = weights.count(first_stage.partition(".0.")[0])
+    widths = [weights.shape(naming(f"decoder.up_blocks.{i}.resnets.0.norm1.gamma").key)[0] for i in range(stages)]
+    return {
         "latent_channels": weights.shape("decoder.conv_in.conv.weight")[1],
-        "block_out_channels": [weights.shape(f"decoder.up.{i}.block.0.norm1.gamma")[0] for i in range(stages)][::-1],
-        "layers_per_block": weights.count("decoder.up.0.block") - 1,
+        "block_out_channels": widths[::-1],
+        "layers_per_block": weights.count(first_stage) - 1,
     }
-    return NetworkSpec(VAE, weights.without(r".*\.temb_proj\."), _build_vae, config, names.vae)
 
 
 def _find_qwen(file: Checkpoint) -> Checkpoint | None:

@@ -7,6 +7,13 @@ ComfyUI's, so that a LoRA trains on what its user samples with.
 import re
 from typing import Any
 
+from ...errors import KilnError
+from ...report import printable
+from ..shared import check_length
+
+MAX_GLYPH_BYTES = 4096
+"""ByT5 takes a token for each byte, and holds a bias for every pair of tokens."""
+
 _SYSTEM = "\n".join(
     [
         "You are a helpful assistant. Describe the video by detailing the following aspects:",
@@ -29,12 +36,20 @@ def templated(text: str) -> str:
 def token_ids(tokenizer: Any, text: str) -> tuple[list[int], int]:
     """The ids of the templated text, and how many of them precede the user's words."""
     opening = tokenizer.encode(_OPENING, add_special_tokens=False)
-    return tokenizer.encode(templated(text), add_special_tokens=False), len(opening)
+    ids = tokenizer.encode(templated(printable(text)), add_special_tokens=False)
+    check_length(len(ids) - len(opening))
+    return ids, len(opening)
 
 
 def glyph_ids(text: str) -> list[int]:
     """ByT5 ids for the quoted spans, which the model should draw as lettering. Empty without quotes."""
-    spans = [span for left, right in _QUOTES for span in re.findall(f"{left}(.*?){right}", text)]
+    spans = [span for left, right in _QUOTES for span in re.findall(f"{left}(.*?){right}", printable(text))]
     if not spans:
         return []
-    return [byte + 3 for span in spans for byte in f'Text "{span}". '.encode()] + [1]
+    lettering = "".join(f'Text "{span}". ' for span in spans).encode()
+    if len(lettering) > MAX_GLYPH_BYTES:
+        raise KilnError(
+            f"The text has {len(lettering):,} bytes of lettering in quotation marks, more than the "
+            f"{MAX_GLYPH_BYTES:,} that are allowed: quote only the words that should appear in the video."
+        )
+    return [byte + 3 for byte in lettering] + [1]

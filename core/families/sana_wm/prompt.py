@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...errors import KilnError
 from ...model.base import Loaded
-from ...report import Report
+from ...report import Report, printable
 from ..shared import embeddable
 
 MAX_TOKENS = 300
@@ -30,7 +30,7 @@ def encode_negative(loaded: Loaded, text: str, report: Report | None = None) -> 
 
 
 def token_ids(tokenizer: Any, text: str, limit: int, title: str, report: Report | None) -> list[int]:
-    ids = tokenizer.encode(text)
+    ids = tokenizer.encode(printable(text))
     if not ids or ids[0] != tokenizer.bos_token_id:
         raise KilnError(f"The tokenizer in {tokenizer.name_or_path} adds no start token: use Gemma's own tokenizer.")
     if len(ids) > limit and report is not None:

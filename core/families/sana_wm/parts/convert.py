@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....errors import KilnError
-from ....files import replacing
+from ....files import replacing, sweep_partials
 from ....progress import Progress, silent
 from ....weights.checkpoint import Checkpoint
 from ....weights.header import DTYPES, Stored, header_bytes
@@ -39,6 +39,7 @@ def convert(source: Path, target: Path, progress: Progress = silent, *, dtype: t
         raise KilnError(f"{source} does not hold a {DIT.title}: choose sana_dit/model.pt of the streaming model.")
     _ = spec.skeleton
 
+    sweep_partials(target.parent)
     with replacing(target) as partial, partial.open("wb") as file:
         file.write(header_bytes(((key, at.dtype, at.shape) for key, at in stored.items()), _METADATA))
         for done, (key, entry) in enumerate(stored.items()):

@@ -16,7 +16,7 @@ _DIT = "SANA-WM DiT"
 DIFFUSERS_CLASS = "SanaWMTransformer3DModel"
 
 _TELLTALE = "blocks.0.attn.q_proj_cam.weight"
-_UNUSED = r"pos_embed$|y_embedder\.y_embedding$|.*\.recall_gate$|(vae|text_encoders)\."
+_UNUSED = r"pos_embed$|y_embedder\.y_embedding$|.*\.recall_gate$"
 _PUBLISHED_NAMES = renamed(
     [(r"^t_embedder\.linear_1", "t_embedder.mlp.0"), (r"^t_embedder\.linear_2", "t_embedder.mlp.2")]
 )
