@@ -1,4 +1,4 @@
-"""What the two tiny models' training scripts share."""
+"""What the tiny models' training scripts share."""
 
 import json
 import math
@@ -35,7 +35,31 @@ def tokenizer(corpus: Iterable[str], specials: Sequence[str], end: str | None = 
     return PreTrainedTokenizerFast(tokenizer_object=core)
 
 
-def fit(name: str, net: nn.Module, loss_of: Callable[[], Tensor], steps: int, rate: float) -> None:
+class Float32Muon(torch.optim.Muon):
+    """Torch's Muon orthogonalises in bfloat16, which is many times slower on a CPU that has to emulate it."""
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:
+        (group,) = self.param_groups
+        a, b, c = group["ns_coefficients"]
+        for matrix in group["params"]:
+            if matrix.grad is None:
+                continue
+            average = self.state[matrix].setdefault("average", torch.zeros_like(matrix))
+            average.lerp_(matrix.grad, 1 - group["momentum"])
+            tall = len(matrix) > matrix.shape[1]
+            update = matrix.grad.lerp(average, group["momentum"])
+            update = (update.T if tall else update) / (update.norm() + group["eps"])
+            for _ in range(group["ns_steps"]):
+                gram = update @ update.T
+                update = torch.addmm(update, torch.addmm(gram, gram, gram, beta=b, alpha=c), update, beta=a)
+            matrix.mul_(1 - group["lr"] * group["weight_decay"])
+            matrix.sub_(update.T if tall else update, alpha=0.2 * group["lr"] * max(matrix.shape) ** 0.5)
+
+
+def fit(
+    name: str, net: nn.Module, loss_of: Callable[[], Tensor], steps: int, rate: float, muon: Any = torch.optim.Muon
+) -> None:
     """Muon on the hidden matrices and AdamW on the rest, with warm-up and a cosine decay."""
     trained = {key: p for key, p in net.named_parameters() if p.requires_grad}
     hidden = [p for key, p in trained.items() if "block" in key and key.endswith("weight") and p.ndim > 1]
@@ -43,7 +67,7 @@ def fit(name: str, net: nn.Module, loss_of: Callable[[], Tensor], steps: int, ra
     matrices = [p.data.view(len(p), -1) for p in hidden]  # Muon takes matrices only; these share the kernels' memory.
     optimizers = [
         torch.optim.AdamW(rest, rate, (0.9, 0.98), weight_decay=0, fused=True),
-        torch.optim.Muon(matrices, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
+        muon(matrices, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
     ]
     started, recent = time.monotonic(), []
     for step in range(steps):
@@ -64,11 +88,11 @@ def fit(name: str, net: nn.Module, loss_of: Callable[[], Tensor], steps: int, ra
             recent = []
 
 
-def flow_batch(clean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def flow_batch(clean: Tensor, mean: float = 0.8, spread: float = 1.4) -> tuple[Tensor, Tensor, Tensor]:
     """Noisy latents, their noise levels and the velocity to predict. Leans to high noise, where layout is decided."""
-    sigma = torch.sigmoid(torch.randn(len(clean)) * 1.4 + 0.8)
+    sigma = torch.sigmoid(torch.randn(len(clean)) * spread + mean)
     noise = torch.randn_like(clean)
-    return torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1, 1)), sigma, noise - clean
+    return torch.lerp(clean, noise, sigma.view(-1, *[1] * (clean.ndim - 1))), sigma, noise - clean
 
 
 def save(folder: Path, net: Any, factors: dict[str, tuple[Tensor, Tensor]] | None = None) -> None:

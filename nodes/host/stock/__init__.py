@@ -1,0 +1,1 @@
+"""The trainer's view of ComfyUI's own MODEL, CLIP and VAE."""
