@@ -11,13 +11,16 @@ from oracles import REPO
 from framekiln.core.cache.batch import Batch
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
+from framekiln.core.families.shared import TYPICAL_PROMPT
 from framekiln.core.model import memory
 from framekiln.core.model.component import Component
 from framekiln.core.model.memory import GB, Workload
-from framekiln.core.pipeline.trainable import FamilyNetwork
+from framekiln.core.pipeline.trainable import FamilyNetwork, FamilyTrainable
+from framekiln.core.progress import silent
 from framekiln.core.report import Report
 from framekiln.core.settings.train import TrainSettings
 from framekiln.core.train.objective import training_loss
+from framekiln.core.weights.header import Stored
 
 peak_bytes = runpy.run_path(REPO / "benchmarks/harness.py")["peak_bytes"]
 
@@ -35,10 +38,10 @@ ANIMA_1024 = Workload(1, 1024, 1024, trained_values=45_875_200)
 HUNYUAN_480P = Workload(33, 480, 848, trained_values=176_947_200)
 
 
-def full_size(name, **settings):
-    model = open_model(name, precision="bf16")
+def full_size(name, *, precision="bf16", without="(?!)", **settings):
+    model = open_model(name, precision=precision)
     parts = {
-        role: Component(model.family.parts[role].from_file(layout_checkpoint(layout)))
+        role: Component(model.family.parts[role].from_file(layout_checkpoint(layout).without(without)))
         for role, layout in LAYOUTS[name].items()
     }
     return accelerated(replace(model, components=parts), **settings)
@@ -91,14 +94,83 @@ def test_the_estimate_is_within_20_per_cent_of_the_measured_peak(name, workload,
     )
 
 
+@pytest.fixture
+def zero_weights(monkeypatch):
+    """A layout has no file behind it, and memory does not depend on values."""
+    monkeypatch.setattr(Stored, "read", lambda stored: torch.zeros(stored.shape, dtype=stored.dtype))
+
+
+def typical_batch(model, workload):
+    shape = model.family.latent_shape(model.spec("vae"), workload.frames, workload.height, workload.width)
+    states = torch.randn(TYPICAL_PROMPT, model.family.condition_widths(model.specs)["states"])
+    text = {"states": states, "t5_ids": torch.zeros(TYPICAL_PROMPT, dtype=torch.int32)}
+    return Batch((), torch.randn(1, *shape), (text,), torch.ones(1))
+
+
+def train_step(network, batch):
+    training_loss(network, batch, torch.tensor([0.5]), torch.Generator()).backward()
+
+
 @pytest.mark.oracle
-def test_anima_trains_at_1024_px_in_8_gb_without_offload():
+@pytest.mark.usefixtures("zero_weights")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="measures the CPU's allocator")
+@pytest.mark.parametrize(
+    ("name", "workload"), [("tiny-anima", Workload(1, 384, 384)), ("tiny-hunyuan15", Workload(5, 256, 256))]
+)
+def test_so_are_the_activations_of_two_blocks_at_full_width(name, workload):
+    """Weights are left out on both sides: they are counted exactly, and would flatter the rest."""
+    model = full_size(name, precision="fp32", without=r".*blocks\.([2-9]|\d\d)\.")
+    batch = typical_batch(model, workload)
+    adapter = adapter_for(model, TrainSettings(rank=1))
+    with FamilyTrainable(model, CPU).load(adapter, True, silent, Report()) as network:
+        training = peak_bytes(lambda: train_step(network, batch))
+    with model.use(model.family.denoiser_roles, CPU) as loaded, torch.no_grad():
+        denoiser = model.family.denoiser(loaded, Report())
+        prepared = denoiser.prepare(batch.conditions)
+        sampling = peak_bytes(lambda: denoiser(batch.latents, torch.ones(1), prepared))
+    assert memory.estimate(model, workload, CPU).activations == pytest.approx(sampling, rel=0.2)
+    trained = replace(workload, trained_values=1)
+    assert memory.estimate(model, trained, CPU).activations == pytest.approx(training, rel=0.2)
+
+
+@pytest.mark.gpu
+@pytest.mark.oracle
+@pytest.mark.usefixtures("zero_weights")
+@pytest.mark.parametrize(
+    ("name", "workload", "gigabytes"), [("tiny-anima", ANIMA_1024, 8), ("tiny-hunyuan15", HUNYUAN_480P, 12)]
+)
+def test_a_full_size_model_trains_on_a_gpu_that_is_capped_at_its_preset(name, workload, gigabytes):
+    device = torch.device("cuda", 0)
+    cap = (gigabytes - 0.5) * GB  # The driver's own share lies outside the allocator.
+    total = torch.cuda.get_device_properties(device).total_memory
+    if total < cap:
+        pytest.skip(f"needs a card of {gigabytes} GB")
+    model, workload = memory.fitted(full_size(name, memory=f"{gigabytes}GB"), workload, device, Report())
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(cap / total, device)
+    try:
+        adapter = adapter_for(model, TrainSettings(rank=32), device)
+        optimizer = torch.optim.AdamW(adapter.parameters.values())
+        with FamilyTrainable(model, device).load(adapter, workload.checkpointing, silent, Report()) as network:
+            torch.cuda.reset_peak_memory_stats(device)
+            for _ in range(2):
+                train_step(network, typical_batch(model, workload))
+                optimizer.step()
+                optimizer.zero_grad()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
+    peak = torch.cuda.max_memory_allocated(device)
+    assert memory.estimate(model, workload, device).denoiser == pytest.approx(peak, rel=0.2)
+
+
+@pytest.mark.oracle
+def test_by_the_estimate_anima_at_1024_px_needs_no_offload_in_8_gb():
     model, workload = memory.fitted(full_size("tiny-anima", memory="8GB"), ANIMA_1024, CPU, Report())
     assert model.accel.offload_blocks == 0 and 4 * GB < memory.estimate(model, workload, CPU).peak <= 7 * GB
 
 
 @pytest.mark.oracle
-def test_hunyuan_trains_at_480p_in_12_gb_with_the_least_offload_that_fits():
+def test_each_preset_gives_hunyuan_at_480p_the_least_offload_that_fits_the_estimate():
     blocks = {}
     for preset in ("12GB", "16GB", "24GB"):
         model, workload = memory.fitted(

@@ -10,10 +10,13 @@ from safetensors.torch import load_file
 
 from framekiln.core.accel import products, quantize
 from framekiln.core.accel.hardware import Hardware
+from framekiln.core.demo.judge import colour_of
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
 from framekiln.core.files import replacing
 from framekiln.core.model.export import save_quantized
+from framekiln.core.progress import silent
+from framekiln.core.sample.conditions import encode_conditions
 from framekiln.core.sample.sampler import sample
 from framekiln.core.settings.accel import AccelSettings
 from framekiln.core.settings.request import Request
@@ -22,6 +25,23 @@ from framekiln.core.weights import quantized
 MODELS = ["tiny-anima", "tiny-hunyuan15"]
 ERRORS = {"int8": 0.02, "fp8_storage": 0.04, "fp8_compute": 0.06, "int4": 0.12}
 """Of one layer's output. Rounding to 127 levels, to 3 bits of mantissa (twice, with the inputs), and to 16 levels."""
+PART_ERRORS = {
+    "tiny-anima": {
+        "quantize": {"int8": 0.037, "fp8_storage": 0.032, "fp8_compute": 0.09, "int4": 0.1},
+        "quantize_text_encoder": {"int8": 0.002, "fp8_storage": 0.01, "fp8_compute": 0.01, "int4": 0.015},
+        "quantize_vae": {"int8": 0.002, "fp8_storage": 0.008, "int4": 0.02},
+    },
+    "tiny-hunyuan15": {
+        "quantize": {"int8": 0.015, "fp8_storage": 0.037, "fp8_compute": 0.06, "int4": 0.11},
+        "quantize_text_encoder": {"int8": 1e-4, "fp8_storage": 4e-4, "fp8_compute": 5e-4, "int4": 1.4e-3},
+        "quantize_vae": {"int8": 0.002, "fp8_storage": 0.006, "int4": 0.02},
+    },
+}
+"""About 1.5 times what a CPU with int8 arithmetic gives.
+
+They bound the pixels, where a purple circle for a red one scores 0.19. For the text encoder they bound its states,
+as the tiny models' pixels hardly depend on those last digits.
+"""
 
 
 def gpu(name, capability):
@@ -113,12 +133,19 @@ def test_an_explicit_choice_is_never_swapped():
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("part", ["quantize", "quantize_text_encoder", "quantize_vae"])
 def test_each_part_is_quantized_on_its_own_and_off_restores_the_dense_model(name, part):
+    def output(result, **settings):
+        if part != "quantize_text_encoder":
+            return result.pixels
+        request = Request("a red circle", cfg=1)
+        return encode_conditions(replace(model, accel=AccelSettings(**settings)), request, CPU, silent)[0]["states"]
+
     model = open_model(name)
     dense = run(model)
-    for scheme in ERRORS if part != "quantize_vae" else ("int8", "fp8_storage", "int4"):
+    for scheme, limit in PART_ERRORS[name][part].items():
         result = run(model, **{part: scheme})
         assert [scheme in how for feature, how in result.report.engaged.items() if "quantization" in feature] == [True]
-        assert 0 < error(result.pixels, dense.pixels) < 0.2
+        assert 0 < error(output(result, **{part: scheme}), output(dense)) < limit, scheme
+        assert {colour_of(frame.numpy()) for frame in result.pixels.flatten(0, 1)} == {"red"}, scheme
         assert torch.equal(result.latent, dense.latent) == (part == "quantize_vae")
     assert torch.equal(run(model).pixels, dense.pixels)
 
