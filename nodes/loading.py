@@ -43,9 +43,16 @@ def _open(name: Any, files: dict[str, Any], precision: str) -> io.NodeOutput:
 class LoadModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        def file(name: str, tooltip: str, optional: bool = False) -> Any:
-            options = [NONE] * optional + folders.model_files(_FOLDERS[name])
-            return io.Combo.Input(name, options, tooltip=tooltip, optional=optional)
+        def file(name: str, tooltip: str) -> Any:
+            return io.Combo.Input(name, folders.model_files(_FOLDERS[name]), tooltip=tooltip)
+
+        def encoder(name: str, tooltip: str) -> Any:
+            """The first entry is the default, so `none` comes last."""
+            options = [*folders.model_files(_FOLDERS[name]), NONE]
+            return io.Combo.Input(name, options, tooltip=f"{tooltip} {NONE} takes an all-in-one checkpoint's own.")
+
+        def extra(name: str, tooltip: str) -> Any:
+            return io.Combo.Input(name, [NONE, *folders.model_files(_FOLDERS[name])], tooltip=tooltip, optional=True)
 
         return io.Schema(
             node_id="FramekilnLoadModel",
@@ -54,12 +61,12 @@ class LoadModel(io.ComfyNode):
             description="Opens the single files that the stock loaders use. Weights load when a node needs them.",
             inputs=[
                 file("diffusion_model", "Anima, HunyuanVideo 1.5 or SANA-WM. The family is detected."),
-                file(
+                encoder(
                     "text_encoder", "Qwen3 0.6B for Anima, Qwen2.5-VL 7B for HunyuanVideo 1.5, Gemma-2 2B for SANA-WM."
                 ),
-                file("vae", "The Qwen-Image VAE for Anima, HunyuanVideo 1.5's own, or LTX-2's for SANA-WM."),
-                file("glyph_encoder", "ByT5, for HunyuanVideo 1.5.", optional=True),
-                file("vision_encoder", "SigLIP, for image-to-video.", optional=True),
+                encoder("vae", "The Qwen-Image VAE for Anima, HunyuanVideo 1.5's own, or LTX-2's for SANA-WM."),
+                extra("glyph_encoder", "ByT5, for HunyuanVideo 1.5."),
+                extra("vision_encoder", "SigLIP, for image-to-video."),
                 _precision(),
             ],
             outputs=[KilnModel.Output(display_name="model")],

@@ -44,10 +44,16 @@ def model_folders() -> dict[str, Path | str]:
 
 
 def stamp(*paths: Path | str | None) -> str:
-    """Changes when one of the files does, or one up to two levels inside a folder."""
-    roots = [Path(path) for path in paths if path]
-    files = [file for root in roots for file in ([*root.glob("*"), *root.glob("*/*")] if root.is_dir() else [root])]
-    return repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files) if file.is_file()])
+    """Changes when one of the files does, or a part's file inside a model folder."""
+    files = sorted(file for path in paths if path for file in _files_of(Path(path)))
+    return repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()])
+
+
+def _files_of(path: Path) -> list[Path]:
+    """The deepest parts are SANA-WM's, such as `refiner_diffusers/transformer/*`."""
+    if not path.is_dir():
+        return [path]
+    return [file for pattern in ("*", "*/*", "*/*/*") for file in path.glob(pattern)]
 
 
 def tokenizer_homes() -> list[Path]:

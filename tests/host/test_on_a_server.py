@@ -8,7 +8,7 @@ import pytest
 import torch
 from accelerated import error
 from comfy_server import QUIET, Failure, Server, example, find, host_command, node
-from kit import CPU, clips, hunyuan_tensors, pictures, run_process, saved, with_dit
+from kit import CPU, anima_tensors, clips, hunyuan_tensors, in_file_naming, pictures, run_process, saved, with_dit
 from oracles import REPO
 from PIL import Image
 from safetensors.torch import load_file
@@ -22,6 +22,7 @@ from framekiln.core.sample.conditions import encode_conditions
 from framekiln.core.sample.sampler import sample
 from framekiln.core.settings.request import Request
 from framekiln.core.train.run.folder import Run
+from framekiln.core.weights.naming import WeightSlice
 
 pytestmark = pytest.mark.host
 
@@ -253,6 +254,28 @@ def test_single_files_sample_as_the_stock_nodes_do_dense_and_quantized(server, a
         torch.testing.assert_close(take(server, "pixels"), take(server, "decoded"), atol=1e-3, rtol=0)
     for form in savers:
         Path(written[form]["file"][0]).unlink()
+
+
+def test_an_all_in_one_checkpoint_needs_no_other_file(server):
+    tiny, qwen = open_model("tiny-anima"), "text_encoders.qwen3_06b.transformer.model."
+    tensors = anima_tensors("model.diffusion_model.") | in_file_naming(tiny, "vae", WeightSlice, "vae.")
+    tensors |= in_file_naming(tiny, "text_encoder", WeightSlice, qwen)
+    # The host's tokenizers give ids beyond the tiny tables.
+    for table in (f"{qwen}embed_tokens.weight", "model.diffusion_model.llm_adapter.embed.weight"):
+        tensors[table] = torch.ones(152_000, tensors[table].shape[1], dtype=torch.bfloat16)
+    file = saved(tensors, server.base / "models/diffusion_models/all-in-one.safetensors")
+    small = {"width": 64, "height": 48, "frames": 1, "steps": 1, "cfg": 1.0, "seed": 1}
+    graph = {
+        "load": node("FramekilnLoadModel", diffusion_model=file.name, text_encoder="none", vae="none"),
+        "ours": node("FramekilnSampler", model=["load", 0], prompt="a fox", negative="", **small),
+        "save": node("ProbeSave", value=["ours", 0], name="pixels"),
+    }
+    server.run(graph)
+    assert take(server, "pixels").shape == (1, 48, 64, 3)
+    saved(anima_tensors(), file)
+    with pytest.raises(Failure, match="was loaded without: choose it as"):
+        server.run(graph)
+    file.unlink()
 
 
 @pytest.mark.oracle
