@@ -141,14 +141,14 @@ def chunk_figures(rounds: int) -> dict[str, float]:
         copies = [copy.copy(before) for _ in range(rounds + 1)]
         for each in copies:
             each.state = copy.deepcopy(before.state)
-        return lambda: copies.pop().train_step(latent)
+        return lambda: copies.pop().advance(latent)
 
     cases, figures = {}, {}
     for index, span in enumerate(chunks(count)):
         latent = noise[:, :, span.start : span.stop]
         if index in (EARLY, LATE):
             cases[f"chunk_{index}_seconds"] = replay(walk, latent)
-        walk.train_step(latent)
+        walk.advance(latent)
         if index in (EARLY, LATE):
             figures[f"chunk_{index}_state_bytes"] = walk.nbytes
     return harness.interleaved(cases, rounds) | figures

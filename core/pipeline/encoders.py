@@ -76,13 +76,16 @@ class FamilyEncoders:
 
     @contextmanager
     def encoder(self, kind: str, progress: Progress, report: Report) -> Iterator[Encode]:
-        model, precision = self.model, self.options.precision
-        if kind == "text":
-            model, precision = with_room_for_text(model, self.device), "auto"
-        entry = {"text": self._text_entry, "latents": self._latent_entry, "start": self._start_entry}[kind]
+        model = with_room_for_text(self.model, self.device) if kind == "text" else self.model
+        precision = "auto" if kind == "text" else self.options.precision
+        entries: dict[str, Callable[..., Tensors]] = {
+            "text": self._text_entry,
+            "latents": self._latent_entry,
+            "start": self._start_entry,
+        }
         roles = self._roles(kind)
         with model.use(roles, self.device, progress, precision=precision, keep=False, report=report) as loaded:
-            yield partial(entry, loaded)
+            yield partial(entries[kind], loaded)
 
     @contextmanager
     def decoder(self, progress: Progress) -> Iterator[Callable[[Tensor], Tensor]]:

@@ -23,7 +23,7 @@ IMPORT = CacheSettings(import_foreign=True)
 SD_CAPTION = "1girl, solo, red scarf, snow"
 
 
-def dequantize(tmp_path, name, dit, layers, width):
+def widened(tmp_path, name, dit, layers, width):
     """The DiT's `layers` take text of this width, and a small Qwen gives it."""
     from transformers import Qwen2Config, Qwen2Model, Qwen3Config, Qwen3Model
 
@@ -93,7 +93,7 @@ def test_caches_of_sd_scripts_text(tmp_path, sd):
     config, _, file = sd
     arrays = np.load(file)
     adapter_inputs = re.compile(r"llm_adapter.*cross_attn\.[kv]_proj").search
-    model = dequantize(tmp_path, "tiny-anima", anima_tensors(), adapter_inputs, arrays["prompt_embeds"].shape[1])
+    model = widened(tmp_path, "tiny-anima", anima_tensors(), adapter_inputs, arrays["prompt_embeds"].shape[1])
     t5 = TokenizerFolder(("t5_tokenizer",), (COMFYUI / "comfy/text_encoders",))
     model = replace(model, tokenizers={**model.tokenizers, "t5_tokenizer": t5})
     cache = cached(model, config, tmp_path / "cache", IMPORT)
@@ -132,7 +132,7 @@ def test_caches_of_musubi(tmp_path, musubi):
         for key, v in load_file(f).items()
     }
     text_inputs = ("txt_in.input_embedder.weight", "txt_in.c_embedder.linear_1.weight").__contains__
-    model = dequantize(tmp_path, "tiny-hunyuan15", hunyuan_tensors(), text_inputs, their["varlen_vl_embed"].shape[1])
+    model = widened(tmp_path, "tiny-hunyuan15", hunyuan_tensors(), text_inputs, their["varlen_vl_embed"].shape[1])
     before = snapshot(files[0].parent)
     cache = cached(model, config, tmp_path / "cache", replace(IMPORT, start_frames=True))
     assert cache.imported == {"latents": 1, "text": 1} and snapshot(files[0].parent) == before

@@ -14,8 +14,8 @@ import folder_paths
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras.nodes_easycache import EasyCacheNode
 from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
-from pack.core.accel.settings import METHODS, StepCacheSettings
 from pack.core.errors import KilnError
+from pack.core.settings.accel import METHODS, StepCacheSettings
 from pack.nodes.host import block_stack
 from pack.nodes.host.step_cache import with_step_cache
 
