@@ -7,17 +7,8 @@ from comfy_api.latest import io
 
 from ..core.report import printable
 from ..core.requirements import MODELS
-from ..core.settings.accel import (
-    BACKENDS,
-    CFG_PARALLEL,
-    MEMORY_PRESETS,
-    QUANTIZATIONS,
-    SAVED_FORMATS,
-    TIERS,
-    VAE_QUANTIZATIONS,
-    AccelSettings,
-)
-from .common import CATEGORY, KilnModel, advanced, choice, model_input, report_output
+from ..core.settings.accel import SAVED_FORMATS, AccelSettings
+from .common import CATEGORY, KilnModel, advanced_inputs, model_input, report_output, setting_inputs
 from .host import folders
 from .host.display import shown
 from .host.job import job
@@ -33,35 +24,9 @@ class Accelerate(io.ComfyNode):
             description="Speed and memory settings for caching, training and sampling. Their reports say what engaged.",
             inputs=[
                 model_input(),
-                io.Combo.Input(
-                    "tier",
-                    list(TIERS),
-                    tooltip="eager: exact savings. off: the reference. compile and max compile each block first.",
-                ),
-                io.Combo.Input(
-                    "quantize",
-                    list(QUANTIZATIONS),
-                    tooltip="The diffusion model. Approximate. auto picks for your card.",
-                ),
-                io.Combo.Input(
-                    "memory",
-                    list(MEMORY_PRESETS),
-                    tooltip="Offloads as many blocks as it takes to fit. auto is the GPU's free memory.",
-                ),
-                choice(
-                    "attention", BACKENDS, "Tried on your card first. If it fails, sdpa runs and the report says why."
-                ),
-                choice("quantize_text_encoder", QUANTIZATIONS, "Approximate. Cached captions are encoded again."),
-                choice("quantize_vae", VAE_QUANTIZATIONS, "Weights only. Cached latents are encoded again."),
-                advanced(io.Int, "offload_blocks", 0, "At least so many blocks wait in RAM.", min=0, max=1000),
-                advanced(
-                    io.Boolean, "offload_text_encoder", False, "The text encoder's layers visit the GPU one at a time."
-                ),
-                choice(
-                    "cfg_parallel",
-                    CFG_PARALLEL,
-                    "Run the negative prompt on a second GPU. auto does so only where the result is identical.",
-                ),
+                *setting_inputs(AccelSettings, "tier", "quantize", "memory"),
+                *advanced_inputs(AccelSettings, "attention", "quantize_text_encoder", "quantize_vae"),
+                *advanced_inputs(AccelSettings, "offload_blocks", "offload_text_encoder", "cfg_parallel"),
             ],
             outputs=[KilnModel.Output(display_name="model")],
         )

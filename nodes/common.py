@@ -4,8 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.settings.declaring import declared
-from ..core.settings.model import VAE_PRECISIONS, VaeOptions
+from ..core.settings.declaring import Setting, declared
+from ..core.settings.model import VaeOptions
 
 CATEGORY = "framekiln"
 NONE = "none"
@@ -27,32 +27,48 @@ def choice(name: str, options: Any, tooltip: str) -> Any:
     return advanced(io.Combo, name, next(iter(options)), tooltip, options=list(options))
 
 
-def setting_input(settings: type, name: str, shown_as: str = "", **more: Any) -> Any:
-    """The widget of a declared setting. `more` goes to the host."""
+def setting_input(settings: type, name: str, **more: Any) -> Any:
+    """The widget of a declared setting. `more` goes to the host, and with `options` makes a text a list."""
     about = declared(settings)[name]
-    unset = about.default is None
-    details: dict[str, Any] = {"default": about.kind(0) if unset else about.default, "tooltip": about.help}
-    if unset:
-        details["tooltip"] += f" 0 is {about.unset}."
+    details: dict[str, Any] = {"default": about.default, "tooltip": about.help}
     if about.choices:
-        return io.Combo.Input(shown_as or name, list(about.choices), **details | more)
-    if about.kind in (int, float):
-        details |= {"min": 0 if unset else about.low, "max": about.high, "step": about.step}
+        details["options"] = list(about.choices)
+    elif about.kind in (int, float):
+        details |= {"min": about.low, "max": about.high, "step": about.step}
     if about.kind is float:
         details |= {"step": about.step or 0.01, "round": False}
-    if name == "seed":
+    if about.public == "seed":
         details["control_after_generate"] = False
-    return _WIDGETS[about.kind].Input(shown_as or name, **details | more)
+    if about.default is None:
+        details["default"] = about.kind(about.blank)
+        details["tooltip"] += f" {about.blank} is {about.unset}."
+        details |= {"options": [about.blank, *about.choices]} if about.choices else {"min": about.blank}
+    details |= more
+    widget = io.Combo if "options" in details else _WIDGETS[about.kind]
+    return widget.Input(about.public, **details)
 
 
-def advanced_inputs(settings: type, *names: str, shown_as: str = "") -> list[Any]:
-    return [setting_input(settings, name, shown_as, advanced=True, optional=True) for name in names]
+def setting_inputs(settings: type, *names: str) -> list[Any]:
+    return [setting_input(settings, name) for name in names]
+
+
+def advanced_inputs(settings: type, *names: str, **more: Any) -> list[Any]:
+    return [setting_input(settings, name, advanced=True, optional=True, **more) for name in names]
 
 
 def take_settings(inputs: dict[str, Any], settings: type) -> dict[str, Any]:
-    """Removes the declared settings from `inputs`. Where a setting may be unset, 0 stands for that."""
-    taken = {name: inputs.pop(name) for name in declared(settings) if name in inputs}
-    return unset_zeros(taken, *(name for name in taken if declared(settings)[name].default is None))
+    """Removes the declared settings from `inputs`, and returns them by field. A blank becomes None."""
+    taken = {}
+    for name, about in declared(settings).items():
+        if about.public in inputs:
+            value = inputs.pop(about.public)
+            taken[name] = None if about.default is None and _is_blank(value, about) else value
+    return taken
+
+
+def _is_blank(value: Any, about: Setting) -> bool:
+    # A float widget whose blank is -1 can also stand between that and 0.
+    return value < 0 if about.blank == -1 else value == about.blank
 
 
 def model_input() -> Any:
@@ -64,23 +80,8 @@ def report_output() -> Any:
 
 
 def vae_inputs() -> list[Any]:
-    return [
-        choice("vae_precision", VAE_PRECISIONS, "The VAE's number format. auto follows the model."),
-        advanced(
-            io.Int, "vae_tile", -1, "Tile side in pixels. 0 turns tiling off; -1 is the model's own.", min=-1, max=16384
-        ),
-        advanced(io.Boolean, "vae_patch_conv", False, "Convolve a few frames at a time: lossless, and less memory."),
-        advanced(io.Boolean, "vae_cudnn", True, "Turn off if the VAE is very slow or runs out of memory on your card."),
-    ]
+    return advanced_inputs(VaeOptions, "precision", "tile", "patch_convolutions", "cudnn")
 
 
 def take_vae_options(inputs: dict[str, Any]) -> VaeOptions:
-    """Removes the `vae_inputs` from `inputs`."""
-    tile = inputs.pop("vae_tile", -1)
-    precision, patched = inputs.pop("vae_precision", "auto"), inputs.pop("vae_patch_conv", False)
-    return VaeOptions(precision, None if tile < 0 else tile, patched, inputs.pop("vae_cudnn", True))
-
-
-def unset_zeros(inputs: dict[str, Any], *names: str) -> dict[str, Any]:
-    """A widget cannot be empty, so in these 0 stands for the model's default."""
-    return inputs | {name: inputs.get(name) or None for name in names}
+    return VaeOptions(**take_settings(inputs, VaeOptions))

@@ -75,7 +75,7 @@ class Dataset(io.ComfyNode):
                 *(setting_input(DatasetOptions, name) for name in ("resolution", "frames", "trigger_word")),
                 KilnModel.Input("model", optional=True, tooltip="Lets this preview use the model's own sizes."),
                 *advanced_inputs(DatasetOptions, *ADVANCED_DATASET_INPUTS),
-                *advanced_inputs(DatasetOptions, "seed", shown_as="dataset_seed"),
+                *advanced_inputs(DatasetOptions, "seed"),
             ],
             outputs=[
                 KilnDataset.Output(display_name="dataset"),
@@ -89,16 +89,14 @@ class Dataset(io.ComfyNode):
         return dataset_fingerprint(source)
 
     @classmethod
-    def execute(cls, source: str, model: Any = None, dataset_seed: int = 0, **inputs: Any) -> io.NodeOutput:
+    def execute(cls, source: str, model: Any = None, **inputs: Any) -> io.NodeOutput:
         with job(*MEDIA) as bar:
             from ..core.data.report import describe
             from ..core.data.sheet import contact_sheet
 
             if model:
                 model.family.require_training()
-            options = DatasetOptions(
-                folders.data_path(source), seed=dataset_seed, **take_settings(inputs, DatasetOptions)
-            )
+            options = DatasetOptions(folders.data_path(source), **take_settings(inputs, DatasetOptions))
             dataset = read_dataset(options, model.media if model else MediaSpec(1024, video=True), bar)
             sheet, report = to_tensor([contact_sheet(dataset, progress=bar)]), describe(dataset)
         if model is None and options.resolution is None:
@@ -119,11 +117,7 @@ class BuildCache(io.ComfyNode):
                 model_input(),
                 KilnDataset.Input("dataset", tooltip="From Dataset."),
                 advanced(io.String, "cache_name", "", "A folder in output/framekiln/cache. Empty: one per dataset."),
-                advanced(io.Boolean, "start_frames", False, "Also encode what image-to-video training needs."),
-                advanced(
-                    io.Boolean, "import_kohya", False, "Take sd-scripts' or musubi-tuner's cache files unless stale."
-                ),
-                advanced(io.Boolean, "prune", False, "Delete entries that this dataset and model no longer use."),
+                *advanced_inputs(CacheSettings, "start_frames", "import_foreign", "prune"),
                 *vae_inputs(),
             ],
             outputs=[KilnCache.Output(display_name="cache"), report_output()],
@@ -131,8 +125,7 @@ class BuildCache(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, dataset: Any, cache_name: str = "", **inputs: Any) -> io.NodeOutput:
-        switches = [inputs.get(name, False) for name in ("start_frames", "import_kohya", "prune")]
-        settings = CacheSettings(take_vae_options(inputs), *switches)
+        settings = CacheSettings(take_vae_options(inputs), **take_settings(inputs, CacheSettings))
         with training_job(model, settings.vae) as (trainable, bar):
             from ..core.cache.builder import build_cache
             from ..core.data.report import describe

@@ -4,16 +4,23 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.limits import MAX_SEED
 from ..core.report import printable
 from ..core.requirements import MEDIA, MODELS
-from ..core.settings.request import MAX_SIDE, SIZE_STEP, SOLVER_NAMES, Request
-from .common import CATEGORY, advanced, choice, model_input, report_output, take_vae_options, unset_zeros, vae_inputs
+from ..core.settings.request import Request
+from .common import (
+    CATEGORY,
+    advanced_inputs,
+    model_input,
+    report_output,
+    setting_input,
+    setting_inputs,
+    take_settings,
+    take_vae_options,
+    vae_inputs,
+)
 from .host import folders
 from .host.display import from_tensor, shown
 from .host.job import device_job
-
-_OWN = "0 is the model's own."
 
 
 class Sampler(io.ComfyNode):
@@ -29,26 +36,11 @@ class Sampler(io.ComfyNode):
                 io.String.Input(
                     "prompt", multiline=True, tooltip="For Anima, (words:1.2) weighs them, as in the stock nodes."
                 ),
-                io.String.Input("negative", multiline=True, tooltip="Not used at CFG 1."),
-                io.Int.Input(
-                    "seed",
-                    default=0,
-                    min=0,
-                    max=MAX_SEED,
-                    control_after_generate=True,
-                    tooltip="Gives the noise that it gives KSampler.",
-                ),
-                io.Int.Input("width", default=0, min=0, max=MAX_SIDE, step=SIZE_STEP, tooltip=_OWN),
-                io.Int.Input("height", default=0, min=0, max=MAX_SIDE, step=SIZE_STEP, tooltip=_OWN),
-                io.Int.Input("frames", default=0, min=0, max=4097, tooltip=f"4n+1. {_OWN}"),
-                io.Int.Input("steps", default=0, min=0, max=1000, tooltip=_OWN),
-                io.Float.Input(
-                    "cfg", default=0.0, min=0, max=100, step=0.1, tooltip=f"1 for a CFG-distilled model. {_OWN}"
-                ),
+                setting_input(Request, "negative", multiline=True),
+                setting_input(Request, "seed", control_after_generate=True),
+                *setting_inputs(Request, "width", "height", "frames", "steps", "cfg"),
                 io.Image.Input("start_image", optional=True, tooltip="The first frame, for image-to-video."),
-                choice("solver", SOLVER_NAMES, "dpmpp_2m is second order, at the same cost per step."),
-                advanced(io.Float, "shift", 0.0, f"Spends more steps at high noise. {_OWN}", min=0, max=100, step=0.1),
-                advanced(io.Int, "batch", 1, "Samples at once.", min=1, max=4096),
+                *advanced_inputs(Request, "solver", "shift", "batch"),
                 *vae_inputs(),
             ],
             outputs=[
@@ -59,10 +51,9 @@ class Sampler(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, start_image: Any = None, **inputs: Any) -> io.NodeOutput:
-        vae, start = take_vae_options(inputs), None if start_image is None else from_tensor(start_image)
-        inputs = unset_zeros(inputs, "width", "height", "frames", "steps", "cfg", "shift")
-        request = Request(**inputs, start_image=start, vae=vae)
+    def execute(cls, model: Any, prompt: str, start_image: Any = None, **inputs: Any) -> io.NodeOutput:
+        start = None if start_image is None else from_tensor(start_image)
+        request = Request(prompt, **take_settings(inputs, Request), start_image=start, vae=take_vae_options(inputs))
         with device_job(*MEDIA, *MODELS) as (device, bar):
             from ..core.sample.sampler import sample
 

@@ -4,18 +4,18 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from itertools import chain, repeat
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..data.types import Dataset
 from ..errors import KilnError
 from ..paths import clean_path
 from ..progress import Progress
 from ..requirements import MEDIA, MODELS, require
-from ..settings import accel
+from ..settings.accel import METHODS, AccelSettings, StepCacheSettings
 from ..settings.cache import CacheSettings, default_name
 from ..settings.dataset import DatasetOptions, MediaSpec
 from ..settings.declaring import declared
-from ..settings.model import PRECISIONS, TINY_MODELS, VAE_PRECISIONS, VaeOptions
+from ..settings.model import PRECISIONS, TINY_MODELS, VaeOptions
 from ..settings.train import TrainSettings
 from .flags import add_flags, given, path
 
@@ -61,22 +61,39 @@ def model_from(args: Namespace) -> "Model":
 
     name = args.model if args.model in TINY_MODELS or Path(args.model).exists() else clean_path(args.model)
     files = {role: getattr(args, role) for role in _PARTS if getattr(args, role)}
-    settings = accel.AccelSettings(**given(args, accel.AccelSettings))
+    settings = AccelSettings(**given(args, AccelSettings))
     model = open_model(name, files, tokenizers=_tokenizer_homes(args, Path(name)), precision=args.precision)
     return replace(model, accel=settings)
 
 
 def add_accelerators(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("speed and memory").add_argument
-    add("--tier", choices=accel.TIERS, help="default: eager")
-    add("--attention", choices=accel.BACKENDS, help="default: auto")
-    add("--quantize", choices=accel.QUANTIZATIONS, help="the diffusion model (default: off)")
-    add("--quantize-text-encoder", choices=accel.QUANTIZATIONS)
-    add("--quantize-vae", choices=accel.VAE_QUANTIZATIONS)
-    add("--memory", choices=accel.MEMORY_PRESETS, help="offload until the job fits this (default: auto, the GPU's)")
-    add("--offload-blocks", type=int, metavar="N", help="at least so many blocks wait in RAM")
-    add("--offload-text-encoder", action="store_true")
-    add("--cfg-parallel", choices=accel.CFG_PARALLEL, help="run the negative prompt on a second GPU (default: off)")
+    add_flags(parser.add_argument_group("speed and memory"), AccelSettings)
+
+
+def add_step_cache(group: Any, *names: str) -> None:
+    """`names` are the settings to offer besides the method."""
+    method = declared(StepCacheSettings)["method"].help
+    default = "off, or the one that the other flags imply"
+    group.add_argument("--step-cache", choices=("off", *METHODS), help=f"{method} Default: {default}.")
+    add_flags(group, StepCacheSettings, *names)
+
+
+def step_cache_from(args: Namespace) -> StepCacheSettings | None:
+    chosen = given(args, StepCacheSettings)
+    if args.step_cache == "off" or not (args.step_cache or chosen):
+        return None
+    implied = "magcache" if chosen.keys() & {"threshold", "max_skip", "retention", "table"} else "forecast"
+    return StepCacheSettings(args.step_cache or implied, **chosen)
+
+
+def add_profiles(group: Any) -> None:
+    group.add_argument(
+        "--profiles", type=path, metavar="DIR", help="Step-cache profiles. Default: in your user cache folder."
+    )
+
+
+def profiles_from(args: Namespace) -> Path:
+    return args.profiles or home() / "profiles"
 
 
 def add_loras(parser: ArgumentParser, purpose: str) -> None:
@@ -117,29 +134,26 @@ def _tokenizer_homes(args: Namespace, model: Path) -> list[Path]:
 
 def add_dataset(parser: ArgumentParser) -> None:
     parser.add_argument("source", type=path, metavar="SOURCE", help="a folder, or a kohya config or metadata file")
-    group = parser.add_argument_group("dataset (a config's own values win)")
-    add_flags(group, DatasetOptions, *(name for name in declared(DatasetOptions) if name != "seed"))
-    add_flags(group, DatasetOptions, "seed", prefix="dataset_", default=0)
+    add_flags(parser.add_argument_group("dataset (a config's own values win)"), DatasetOptions)
 
 
 def dataset_from(args: Namespace, media: MediaSpec, progress: Progress, memo_dir: Path | None = None) -> Dataset:
     require(*MEDIA)
     from ..data.load import load_dataset
 
-    options = DatasetOptions(**given(args, DatasetOptions) | {"seed": args.dataset_seed})
+    options = DatasetOptions(args.source, **given(args, DatasetOptions))
     return load_dataset(options, media, memo_dir=memo_dir, progress=progress)
 
 
 def add_vae(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("VAE").add_argument
-    add("--vae-precision", choices=VAE_PRECISIONS, default="auto")
-    add("--vae-tile", type=int, metavar="PIXELS", help="0 turns tiling off (default: the model's)")
-    add("--vae-patch-conv", action="store_true", help="convolve a few frames at a time: lossless, less memory")
-    add("--no-cudnn", action="store_true", help="turn cuDNN off while the VAE runs")
+    group = parser.add_argument_group("VAE")
+    add_flags(group, VaeOptions, "precision", "tile", "patch_convolutions")
+    cudnn = declared(VaeOptions)["cudnn"]
+    group.add_argument("--no-cudnn", dest=cudnn.public, action="store_false", help=cudnn.help)
 
 
 def vae_from(args: Namespace) -> VaeOptions:
-    return VaeOptions(args.vae_precision, args.vae_tile, args.vae_patch_conv, not args.no_cudnn)
+    return VaeOptions(**given(args, VaeOptions))
 
 
 def add_cache(parser: ArgumentParser, *, builds: bool = True) -> None:
@@ -149,15 +163,14 @@ def add_cache(parser: ArgumentParser, *, builds: bool = True) -> None:
     add_accelerators(parser)
     add_loras(parser, "to train on top of")
     group = parser.add_argument_group("cache")
-    add = group.add_argument
-    add("--cache-dir", type=path, metavar="DIR", help="default: a folder per dataset in your user cache folder")
+    group.add_argument(
+        "--cache-dir", type=path, metavar="DIR", help="default: a folder per dataset in your user cache folder"
+    )
     add_flags(group, TrainSettings, "task", default="text")
-    parser.set_defaults(import_kohya=False, prune=False)
     if builds:
-        add("--import-kohya", action="store_true", help="take sd-scripts' or musubi-tuner's cache files unless stale")
-        add("--prune", action="store_true", help="delete entries that this dataset and model no longer use")
+        add_flags(group, CacheSettings, "import_foreign", "prune")
 
 
 def cache_settings_from(args: Namespace) -> tuple[Path, CacheSettings]:
     folder = args.cache_dir or home() / "caches" / default_name(args.source)
-    return folder, CacheSettings(vae_from(args), args.task == "image-to-video", args.import_kohya, args.prune)
+    return folder, CacheSettings(vae_from(args), args.task == "image-to-video", **given(args, CacheSettings))

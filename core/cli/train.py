@@ -25,8 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
-    args.preview_prompts = tuple(args.preview_prompts or ())
-    settings = TrainSettings(**given(args, TrainSettings))
+    settings = TrainSettings(**given(args, TrainSettings), preview_prompts=tuple(args.preview_prompts or ()))
 
     def show(run: object, event: dict[str, Any]) -> None:
         if "loss" in event:

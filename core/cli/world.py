@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING
 
 from ..paths import clean_path
 from ..requirements import MEDIA, MODELS, require
-from ..settings import sana_wm as world
-from ..settings.accel import METHODS, PRESETS, AccelSettings
+from ..settings.accel import AccelSettings
 from ..settings.model import PRECISIONS, TINY_MODELS
-from ..world.request import WorldRequest
+from ..settings.world import CameraSettings, WorldRequest
 from . import options
 from .display import Bars, CommandResult
-from .flags import given, path
-from .sample import step_cache_from
+from .flags import add_flags, given, path
 
 if TYPE_CHECKING:
     from ..families.sana_wm.camera.path import CameraPath
@@ -37,25 +35,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--format", choices=("mp4", "png"), default="mp4", help="png is a folder with a file per frame")
     _add_camera(parser)
     _add_model(parser)
-    add = parser.add_argument_group("sampling").add_argument
-    add("--seed", type=int, metavar="S")
-    for name in ("width", "height"):
-        add(f"--{name}", type=int, metavar="N", help=f"a multiple of {world.CELL} (default: the model's)")
-    add("--frames", type=int, metavar="N", help="stop after so many (default: the whole path)")
-    add("--mode", choices=world.MODES, help="default: the one that the model is made for")
-    add("--dialect", choices=world.DIALECT_NAMES, help="which implementation to follow (default: the mode's own)")
-    add("--refine", action="store_true", help="redraw each chunk with the refiner")
-    add = parser.add_argument_group("the bidirectional mode").add_argument
-    add("--negative", metavar="PROMPT")
-    add("--steps", type=int, metavar="N")
-    add("--cfg", type=float)
-    add("--shift", type=float)
-    add("--vae-tile", type=int, metavar="PIXELS", help="default: one piece, or the largest that fits --memory")
-    add("--step-cache", choices=("off", *METHODS), help="its first run on a model calibrates")
-    add("--preset", choices=PRESETS, help="the step cache's (default: balanced)")
-    add("--budget", type=int, metavar="N", help="the most steps that may be computed")
-    add("--recalibrate", action="store_true", default=None, help="compute in full and replace the profile")
-    add("--profiles", type=path, metavar="DIR", help="step-cache profiles (default: in your user cache folder)")
+    group = parser.add_argument_group("sampling")
+    add_flags(group, WorldRequest, "seed", "width", "height", "frames", "mode", "dialect", "refine")
+    group = parser.add_argument_group("the bidirectional mode")
+    add_flags(group, WorldRequest, "negative", "steps", "cfg", "shift", "vae_tile")
+    options.add_step_cache(group, "preset", "budget", "recalibrate")
+    options.add_profiles(group)
     options.add_accelerators(parser)
 
 
@@ -64,11 +49,7 @@ def _add_camera(parser: ArgumentParser) -> None:
     source = group.add_mutually_exclusive_group(required=True).add_argument
     source("--actions", metavar="KEYS", help="keys held for a number of frames, such as w-48,lw-24")
     source("--poses", type=path, metavar="FILE", help="camera-to-world matrices, as .npy or .json")
-    add = group.add_argument
-    add("--fov", type=float, default=world.FOV, metavar="DEGREES", help="across the picture (default: %(default)g)")
-    add("--speed", type=float, default=world.SPEED, help="units a frame (default: %(default)g)")
-    add("--turn", type=float, default=world.TURN, metavar="DEGREES", help="a frame (default: %(default)g)")
-    add("--keys", choices=list(world.KEY_LAYOUTS), default="diffusers", help="nvlabs swaps a and d with j and l")
+    add_flags(group, CameraSettings)
 
 
 def _add_model(parser: ArgumentParser) -> None:
@@ -84,15 +65,17 @@ def _add_model(parser: ArgumentParser) -> None:
 def _camera(args: Namespace) -> "CameraPath":
     from ..families.sana_wm.camera.path import CameraPath
 
+    settings = given(args, CameraSettings)
     if args.poses:
-        return CameraPath.from_file(args.poses, args.fov)
-    return CameraPath.from_actions(args.actions, args.fov, speed=args.speed, turn=args.turn, keys=args.keys)
+        return CameraPath.from_file(args.poses, settings.get("fov", CameraSettings.fov))
+    return CameraPath.from_actions(args.actions, **settings)
 
 
 def _model(args: Namespace, progress: Bars) -> "Model":
     from ..families.opening import open_model
 
-    accel, step_cache = AccelSettings(**given(args, AccelSettings)), step_cache_from(args)
+    accel = AccelSettings(**given(args, AccelSettings))
+    step_cache = options.step_cache_from(args)
     model = open_model(
         args.model if args.model in TINY_MODELS or Path(args.model).exists() else clean_path(args.model),
         {role: getattr(args, role) for role in _PARTS if getattr(args, role)},
@@ -105,7 +88,7 @@ def _model(args: Namespace, progress: Bars) -> "Model":
 
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
-    request = WorldRequest(**given(args, WorldRequest))
+    request = WorldRequest(args.prompt, **given(args, WorldRequest))
     require(*MEDIA)
     from ..data.pixels import open_picture
     from ..devices import pick_device
@@ -122,7 +105,7 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
     recording = Recording(args.out, f"world-{request.seed}", args.format)
     with recording.taking() as take:
         try:
-            result = walk(plan, take, profiles=args.profiles or options.home() / "profiles", progress=progress)
+            result = walk(plan, take, profiles=options.profiles_from(args), progress=progress)
         except KeyboardInterrupt:
             if not recording.frames:
                 raise

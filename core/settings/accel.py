@@ -2,34 +2,45 @@
 
 from dataclasses import dataclass
 
-from ..limits import one_of, within
+from .declaring import check, setting
 
 METHODS = ("forecast", "magcache")
 PRESETS = ("quality", "balanced", "fast")
 TABLE_OWN = "calibrated"
+_BY_PRESET = {"unset": "the preset's", "blank": -1}
 
 
 @dataclass(frozen=True)
 class StepCacheSettings:
-    method: str = "forecast"
-    preset: str = "balanced"
-    budget: int | None = None
-    """The most steps that may be computed. Overrides the preset."""
-    threshold: float | None = None
-    max_skip: int | None = None
-    retention: float | None = None
-    """These three are MagCache's own settings. Each overrides the preset's."""
-    table: str = TABLE_OWN
-    """The name of a published table for MagCache to use in place of a profile."""
-    recalibrate: bool = False
+    method: str = setting(
+        "forecast",
+        "forecast extrapolates skipped steps; magcache is the published method.",
+        choices=METHODS,
+        title="The step cache's method",
+    )
+    preset: str = setting("balanced", "How much to skip.", choices=PRESETS, title="The step cache's preset")
+    budget: int | None = setting(
+        None, "The most steps to compute.", 1, 10_000, unset="the preset's", title="The step budget"
+    )
+    threshold: float | None = setting(
+        None, "For magcache: the error allowed to build up.", 0, 100, title="MagCache's threshold", **_BY_PRESET
+    )
+    max_skip: int | None = setting(
+        None, "For magcache: the most skips in a row.", 0, 10_000, title="MagCache's skip limit", **_BY_PRESET
+    )
+    retention: float | None = setting(
+        None,
+        "For magcache: the share of early steps that always run.",
+        0,
+        1,
+        title="MagCache's retention",
+        **_BY_PRESET,
+    )
+    table: str = setting(TABLE_OWN, "For magcache: a published table needs no calibration run.")
+    recalibrate: bool = setting(False, "Compute in full and replace this model's profile.")
 
     def __post_init__(self) -> None:
-        one_of("The step cache's method", self.method, METHODS)
-        one_of("The step cache's preset", self.preset, PRESETS)
-        within("The step budget", self.budget, 1, 10_000)
-        within("MagCache's threshold", self.threshold, 0, 100)
-        within("MagCache's skip limit", self.max_skip, 0, 10_000)
-        within("MagCache's retention", self.retention, 0, 1)
+        check(self)
 
 
 TIERS = ("eager", "off", "compile", "max")
@@ -44,25 +55,52 @@ CFG_PARALLEL = ("off", "auto", "on")
 
 @dataclass(frozen=True)
 class AccelSettings:
-    tier: str = "eager"
-    attention: str = "auto"
-    quantize: str = "off"
-    """The diffusion model."""
-    quantize_text_encoder: str = "off"
-    quantize_vae: str = "off"
-    memory: str = "auto"
-    """The memory to fit into, by offloading. auto is the GPU's own."""
-    offload_blocks: int = 0
-    """At least so many of the diffusion model's blocks wait in RAM."""
-    offload_text_encoder: bool = False
-    cfg_parallel: str = "off"
+    tier: str = setting(
+        "eager",
+        "eager: exact savings. off: the reference. compile and max compile each block first.",
+        choices=TIERS,
+        title="The speed tier",
+    )
+    attention: str = setting(
+        "auto",
+        "Tried on your card first. If it fails, sdpa runs and the report says why.",
+        choices=BACKENDS,
+        title="The attention backend",
+    )
+    quantize: str = setting(
+        "off",
+        "The diffusion model. Approximate. auto picks for your card.",
+        choices=QUANTIZATIONS,
+        title="The quantization",
+    )
+    quantize_text_encoder: str = setting(
+        "off",
+        "Approximate. Cached captions are encoded again.",
+        choices=QUANTIZATIONS,
+        title="The text encoder's quantization",
+    )
+    quantize_vae: str = setting(
+        "off",
+        "Weights only. Cached latents are encoded again.",
+        choices=VAE_QUANTIZATIONS,
+        title="The VAE's quantization",
+    )
+    memory: str = setting(
+        "auto",
+        "Offloads as many blocks as it takes to fit. auto is the GPU's free memory.",
+        choices=MEMORY_PRESETS,
+        title="The memory preset",
+    )
+    offload_blocks: int = setting(
+        0, "At least so many blocks wait in RAM.", 0, 1000, title="The number of offloaded blocks"
+    )
+    offload_text_encoder: bool = setting(False, "The text encoder's layers visit the GPU one at a time.")
+    cfg_parallel: str = setting(
+        "off",
+        "Run the negative prompt on a second GPU. auto does so only where the result is identical.",
+        choices=CFG_PARALLEL,
+        title="CFG parallel",
+    )
 
     def __post_init__(self) -> None:
-        one_of("The speed tier", self.tier, TIERS)
-        one_of("The attention backend", self.attention, BACKENDS)
-        one_of("The quantization", self.quantize, QUANTIZATIONS)
-        one_of("The text encoder's quantization", self.quantize_text_encoder, QUANTIZATIONS)
-        one_of("The VAE's quantization", self.quantize_vae, VAE_QUANTIZATIONS)
-        one_of("The memory preset", self.memory, MEMORY_PRESETS)
-        within("The number of offloaded blocks", self.offload_blocks, 0, 1000)
-        one_of("CFG parallel", self.cfg_parallel, CFG_PARALLEL)
+        check(self)

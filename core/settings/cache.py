@@ -5,18 +5,18 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .declaring import setting
 from .model import VaeOptions
 
 
 @dataclass(frozen=True)
 class CacheSettings:
     vae: VaeOptions = field(default_factory=VaeOptions)
-    start_frames: bool = False
-    """Also encode what image-to-video training needs."""
-    import_foreign: bool = False
-    """Take what sd-scripts or musubi-tuner cached, unless it can be shown to be stale."""
-    prune: bool = False
-    """Afterwards delete the entries that this dataset and model don't use."""
+    start_frames: bool = setting(False, "Also encode what image-to-video training needs.")
+    import_foreign: bool = setting(
+        False, "Take sd-scripts' or musubi-tuner's cache files unless stale.", public="import_kohya"
+    )
+    prune: bool = setting(False, "Delete entries that this dataset and model no longer use.")
 
     @property
     def kinds(self) -> tuple[str, ...]:

@@ -33,10 +33,8 @@ class DatasetOptions:
     """
 
     source: Path
-    resolution: int | None = setting(
-        None, "Buckets have the area of this square.", 16, 8192, step=16, unset="the model's own"
-    )
-    frames: int | None = setting(None, "Clip length, 4n+1 on most models.", 1, 4097, unset="the model's own")
+    resolution: int | None = setting(None, "Buckets have the area of this square.", 16, 8192, step=16)
+    frames: int | None = setting(None, "Clip length, 4n+1 on most models.", 1, 4097)
     trigger_word: str = setting("", "Goes first in every caption that lacks it.")
     batch_size: int = setting(1, "Items per batch.", 1, 1024)
     frame_extraction: str = setting(
@@ -52,4 +50,4 @@ class DatasetOptions:
     flip: bool = setting(False, "Also train on mirror images.")
     alpha_mask: bool = setting(False, "Weight the loss by each picture's alpha.")
     validation_split: float = setting(0.0, "The share held out for a validation loss.", 0, 0.9)
-    seed: int = setting(0, "For caption variants and the split.", 0, 2**31)
+    seed: int = setting(0, "For caption variants and the split.", 0, 2**31, public="dataset_seed")

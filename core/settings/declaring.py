@@ -18,11 +18,16 @@ class Setting:
     choices: Sequence[str] = ()
     step: float | None = None
     """Of a node's widget."""
-    unset: str = "the model's default"
-    """What None stands for. In a node that is 0, as a widget cannot be empty."""
-    name: str = ""
+    unset: str = "the model's own"
+    """What None stands for."""
+    blank: int | str = 0
+    """What stands for None in a node, as a widget cannot be empty."""
+    title: str = ""
+    """In an error message. By default the public name."""
+    public: str = ""
+    """The name of the node input and of the flag. By default the field's."""
     kind: type = str
-    """Both come from the field."""
+    """Comes from the field."""
 
 
 def setting(default: Any, help: str, low: float | None = None, high: float | None = None, **more: Any) -> Any:
@@ -37,7 +42,9 @@ def declared(settings: type) -> dict[str, Setting]:
         if "setting" in entry.metadata:
             kinds: Any = get_args(entry.type) if isinstance(entry.type, UnionType) else [entry.type]
             kind = next(kind for kind in kinds if kind is not NoneType)
-            found[entry.name] = replace(entry.metadata["setting"], name=entry.name, kind=kind)
+            about = entry.metadata["setting"]
+            public = about.public or entry.name
+            found[entry.name] = replace(about, public=public, title=about.title or public, kind=kind)
     return found
 
 
@@ -46,6 +53,6 @@ def check(settings: Any) -> None:
     kind: Any = type(settings)
     for name, about in declared(kind).items():
         if about.choices:
-            one_of(name, getattr(settings, name), about.choices)
+            one_of(about.title, getattr(settings, name), about.choices)
         elif about.low is not None and about.high is not None:
-            within(name, getattr(settings, name), about.low, about.high)
+            within(about.title, getattr(settings, name), about.low, about.high)

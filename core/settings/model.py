@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
-from ..limits import one_of, within
+from ..limits import within
+from .declaring import check, setting
 
 PRECISIONS = ("auto", "bf16", "fp32")
 VAE_PRECISIONS = ("auto", "bf16", "fp16", "fp32")
+MIN_TILE = 64
+MAX_TILE = 16384
 TINY_MODELS = ("tiny-anima", "tiny-hunyuan15", "tiny-sana-wm")
 
 
@@ -34,14 +37,29 @@ class Defaults:
 
 @dataclass(frozen=True)
 class VaeOptions:
-    precision: str = "auto"
-    tile: int | None = None
-    """Side of a tile in pixels. 0 turns tiling off, None leaves it to the model. Tiles change values slightly."""
-    patch_convolutions: bool = False
-    """Convolve a few frames at a time. Lossless."""
-    cudnn: bool = True
+    precision: str = setting(
+        "auto",
+        "The VAE's number format. auto follows the model.",
+        choices=VAE_PRECISIONS,
+        public="vae_precision",
+        title="VAE precision",
+    )
+    tile: int | None = setting(
+        None,
+        "Tile side in pixels. Tiles change values slightly, and 0 turns them off.",
+        0,
+        MAX_TILE,
+        blank=-1,
+        public="vae_tile",
+    )
+    patch_convolutions: bool = setting(
+        False, "Convolve a few frames at a time: lossless, and less memory.", public="vae_patch_conv"
+    )
+    cudnn: bool = setting(
+        True, "Turn off if the VAE is very slow or runs out of memory on your card.", public="vae_cudnn"
+    )
 
     def __post_init__(self) -> None:
-        one_of("VAE precision", self.precision, VAE_PRECISIONS)
         if self.tile:
-            within("VAE tile size, unless 0,", self.tile, 64, 16384)
+            within("VAE tile size, unless 0,", self.tile, MIN_TILE, MAX_TILE)
+        check(self)

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from ..errors import KilnError
-from ..limits import MAX_SEED, one_of, within
+from ..limits import MAX_SEED, within
 from .dataset import MediaSpec
+from .declaring import check, setting
 from .model import Defaults, VaeOptions
 
 if TYPE_CHECKING:
@@ -23,30 +24,22 @@ class Request:
     """None stands for the model's default."""
 
     prompt: str
-    negative: str = ""
-    seed: int = 0
-    width: int | None = None
-    height: int | None = None
-    frames: int | None = None
-    steps: int | None = None
-    cfg: float | None = None
-    shift: float | None = None
-    solver: str = "euler"
-    batch: int = 1
+    negative: str = setting("", "Not used at CFG 1.")
+    seed: int = setting(0, "Gives the noise that it gives KSampler.", 0, MAX_SEED)
+    width: int | None = setting(None, "In pixels.", SIZE_STEP, MAX_SIDE, step=SIZE_STEP)
+    height: int | None = setting(None, "In pixels.", SIZE_STEP, MAX_SIDE, step=SIZE_STEP)
+    frames: int | None = setting(None, "A clip's length, 4n+1.", 1, MAX_FRAMES)
+    steps: int | None = setting(None, "Sampling steps.", 1, 1000)
+    cfg: float | None = setting(None, "Guidance scale: 1 for a CFG-distilled model.", 0, 100, step=0.1)
+    shift: float | None = setting(None, "Spends more steps at high noise.", 0.01, 100, step=0.1)
+    solver: str = setting("euler", "dpmpp_2m is second order, at the same cost per step.", choices=SOLVER_NAMES)
+    batch: int = setting(1, "Samples at once.", 1, 4096)
     start_image: "Image | None" = None
     vae: VaeOptions = field(default_factory=VaeOptions)
 
     def __post_init__(self) -> None:
-        within("seed", self.seed, 0, MAX_SEED)
-        within("frames", self.frames, 1, MAX_FRAMES)
-        within("steps", self.steps, 1, 1000)
-        within("cfg", self.cfg, 0, 100)
-        within("shift", self.shift, 0.01, 100)
-        within("batch", self.batch, 1, 4096)
+        check(self)
         within("The prompt's length", max(len(self.prompt), len(self.negative)), 0, MAX_PROMPT)
-        one_of("solver", self.solver, SOLVER_NAMES)
-        within("width", self.width, SIZE_STEP, MAX_SIDE)
-        within("height", self.height, SIZE_STEP, MAX_SIDE)
 
     def require_fit(self, media: MediaSpec) -> None:
         """Refuses a size that the model cannot make."""

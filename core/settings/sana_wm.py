@@ -1,10 +1,10 @@
-"""What a run can be told."""
+"""SANA-WM's grid, modes and dialects."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..errors import KilnError
-from ..limits import MAX_SEED, one_of, within
+from ..limits import one_of, within
 
 FPS = 16
 CELL = 32
@@ -17,7 +17,6 @@ MAX_FRAMES = 1023 * STRIDE + 1
 """The rotary table ends after 1024 latent frames."""
 MAX_SIDE = 4096
 
-FOV, SPEED, TURN = 70.0, 0.05, 1.2
 KEY_LAYOUTS = {"diffusers": "wsdaiklj", "nvlabs": "wsljikda"}
 """The keys for forward, back, right, left, look up, look down, turn right and turn left."""
 
@@ -54,6 +53,8 @@ DIALECT_NAMES = tuple(dict.fromkeys(name for names in DIALECTS.values() for name
 
 @dataclass(frozen=True)
 class WorldSettings:
+    """A `WorldRequest` with nothing left to the model. Checks what depends on the mode and the grid."""
+
     mode: str = "streaming"
     dialect: str | None = None
     width: int = 1280
@@ -67,17 +68,11 @@ class WorldSettings:
     """With `steps` and `cfg`, for the bidirectional mode only: the streaming model is distilled to one schedule."""
 
     def __post_init__(self) -> None:
-        one_of("The mode", self.mode, MODES)
         one_of(f"The dialect for the {self.mode} mode", self.dialect, DIALECTS[self.mode])
         for name, side in (("The width", self.width), ("The height", self.height)):
-            within(name, side, 2 * CELL, MAX_SIDE)
             if side % CELL:
                 raise KilnError(f"{name} is {side}: give a multiple of {CELL}, such as {side - side % CELL}.")
         within(f"The number of frames in the {self.mode} mode", self.frames, self.period + 1, MAX_FRAMES)
-        within("The seed", self.seed, 0, MAX_SEED)
-        within("The number of steps", self.steps, 1, 1000)
-        within("CFG", self.cfg, 1, 100)
-        within("The shift", self.shift, 0.01, 100)
 
     @property
     def streaming(self) -> bool:

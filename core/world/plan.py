@@ -15,8 +15,8 @@ from ..families.sana_wm.start import check_picture
 from ..model.model import Model
 from ..report import Report
 from ..sample.guidance import CFG_PARALLEL
+from ..settings.world import WorldRequest
 from .memory import WorldWorkload, fitted
-from .request import WorldRequest
 
 
 @dataclass(frozen=True)

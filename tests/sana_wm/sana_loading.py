@@ -9,8 +9,8 @@ from framekiln.core.families.sana_wm.start import encode_start
 from framekiln.core.model.base import Loaded
 from framekiln.core.progress import silent
 from framekiln.core.settings.sana_wm import WorldSettings
+from framekiln.core.settings.world import WorldRequest
 from framekiln.core.world.plan import plan_walk
-from framekiln.core.world.request import WorldRequest
 from framekiln.core.world.walk import walk
 
 PROMPT, NEGATIVE, FOV = "A path through a pine forest.", "blurry", 64.0

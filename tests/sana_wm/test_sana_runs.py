@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from framekiln.core.errors import KilnError
+from framekiln.core.families.opening import open_model
 from framekiln.core.families.sana_wm import layers
 from framekiln.core.families.sana_wm.bidirectional import Bidirectional
 from framekiln.core.families.sana_wm.decoding import decode_chunks
@@ -22,6 +23,7 @@ from framekiln.core.families.sana_wm.start import encode_start
 from framekiln.core.families.sana_wm.streaming import stream, stream_latents
 from framekiln.core.report import Report
 from framekiln.core.settings.sana_wm import WorldSettings
+from framekiln.core.settings.world import WorldRequest
 
 from .sana_loading import PROMPT, load, make_shot, only
 
@@ -201,7 +203,7 @@ def test_streaming_through_a_decoder_that_is_not_causal_is_noted(whole):
 )
 def test_bad_settings_are_named(options, named):
     with pytest.raises(KilnError, match=named):
-        WorldSettings(**options)
+        WorldRequest(PROMPT, **options).settings(open_model("tiny-sana-wm").defaults, "streaming")
 
 
 def test_the_length_is_rounded_down_to_the_mode():

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ....errors import KilnError
-from ....limits import one_of, within
 from ....settings.sana_wm import KEY_LAYOUTS, MAX_FRAMES
+from ....settings.world import CameraSettings
 
 MAX_CHARACTERS = 100_000
 
@@ -18,12 +18,10 @@ _STEEPEST = math.radians(85)
 _ACTION = re.compile(r"\s*(?P<keys>[^-\s\d]*)\s*(?P<dash>-?)\s*(?P<count>[0-9]*)\s*")
 
 
-def poses_from_actions(text: str, speed: float, turn: float, keys: str) -> Tensor:
+def poses_from_actions(text: str, camera: CameraSettings) -> Tensor:
     """Camera-to-world poses: the start, then one a frame. Walking stays level, wherever the camera looks."""
-    within("The camera's speed", speed, 0, 10)
-    within("The camera's turn per frame", turn, 0, 45)
-    one_of("The key layout", keys, KEY_LAYOUTS)
-    angle, layout = math.radians(turn), KEY_LAYOUTS[keys]
+    angle = math.radians(camera.turn)
+    layout = KEY_LAYOUTS[camera.keys]
     x = z = yaw = pitch = 0.0
     poses = [_pose(x, z, yaw, pitch)]
     for held, count in _parse(text):
@@ -32,8 +30,8 @@ def poses_from_actions(text: str, speed: float, turn: float, keys: str) -> Tenso
             yaw += around * angle
             if abs(pitch + up * angle) <= _STEEPEST:
                 pitch += up * angle
-            x += speed * (ahead * math.sin(yaw) + right * math.cos(yaw))
-            z += speed * (ahead * math.cos(yaw) - right * math.sin(yaw))
+            x += camera.speed * (ahead * math.sin(yaw) + right * math.cos(yaw))
+            z += camera.speed * (ahead * math.cos(yaw) - right * math.sin(yaw))
             poses.append(_pose(x, z, yaw, pitch))
     return torch.tensor(poses, dtype=torch.float64)
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ....limits import within
-from ....settings.sana_wm import FOV, SPEED, TURN
+from ....settings.world import CameraSettings
 from .actions import poses_from_actions
 from .pose_files import read_poses
 
@@ -16,21 +16,19 @@ from .pose_files import read_poses
 class CameraPath:
     poses: Tensor
     """[frames, 4, 4], camera to world, with x to the right, y down and z ahead."""
-    fov: float = FOV
+    fov: float = CameraSettings.fov
     """Degrees from the left edge of the start picture to its right edge, before it is cropped."""
 
     def __post_init__(self) -> None:
-        within("The field of view", self.fov, 10, 150)
+        CameraSettings(self.fov)
 
     @classmethod
-    def from_actions(
-        cls, text: str, fov: float = FOV, *, speed: float = SPEED, turn: float = TURN, keys: str = "diffusers"
-    ) -> "CameraPath":
-        """`speed` is in scene units a frame, `turn` in degrees a frame, and `keys` one of `KEY_LAYOUTS`."""
-        return cls(poses_from_actions(text, speed, turn, keys), fov)
+    def from_actions(cls, text: str, fov: float = CameraSettings.fov, **keyboard: Any) -> "CameraPath":
+        """`keyboard` is the rest of `CameraSettings`."""
+        return cls(poses_from_actions(text, CameraSettings(fov, **keyboard)), fov)
 
     @classmethod
-    def from_file(cls, path: Path, fov: float = FOV) -> "CameraPath":
+    def from_file(cls, path: Path, fov: float = CameraSettings.fov) -> "CameraPath":
         return cls(read_poses(path), fov)
 
     def __len__(self) -> int:
