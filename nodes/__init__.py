@@ -5,12 +5,18 @@ from comfy_api.latest import ComfyExtension, io
 from .accelerate import Accelerate, SaveQuantized
 from .dataset import BuildCache, CheckCache, Dataset
 from .loading import ApplyLora, LoadModel, LoadModelFolder
+from .lora_from_folder import LoraFromFolder
 from .sampling import Sampler
 from .step_cache import MagCache
+from .stock import CacheFromGraph, LoadTinyStock, UseStockModel
 from .training import TrainLora
 from .world import CameraPath, WorldSampler
 
 NODES = [
+    LoraFromFolder,
+    UseStockModel,
+    CacheFromGraph,
+    LoadTinyStock,
     LoadModel,
     LoadModelFolder,
     Dataset,

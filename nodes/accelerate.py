@@ -12,6 +12,7 @@ from .common import CATEGORY, KilnModel, advanced_inputs, model_input, report_ou
 from .host import folders
 from .host.display import shown
 from .host.job import job
+from .models import require_family
 
 
 class Accelerate(io.ComfyNode):
@@ -33,6 +34,7 @@ class Accelerate(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **inputs: Any) -> io.NodeOutput:
+        require_family(model, "the loader's weight_dtype and ComfyUI's own offloading")
         return io.NodeOutput(replace(model, accel=AccelSettings(**inputs)))
 
 
@@ -59,6 +61,7 @@ class SaveQuantized(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, format: str, name: str) -> io.NodeOutput:
+        require_family(model, "Model Save")
         stem = name.strip().removesuffix(".safetensors") or f"{model.name}-{format}"
         with job(*MODELS) as bar:
             from ..core.files import unused_name

@@ -71,8 +71,9 @@ def _is_blank(value: Any, about: Setting) -> bool:
     return value < 0 if about.blank == -1 else value == about.blank
 
 
-def model_input() -> Any:
-    return KilnModel.Input("model", tooltip="From Load Model or Load Model Folder.")
+def model_input(stock: bool = False) -> Any:
+    sources = "Use Stock Model, Load Model" if stock else "Load Model"
+    return KilnModel.Input("model", tooltip=f"From {sources} or Load Model Folder.")
 
 
 def report_output() -> Any:

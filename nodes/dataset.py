@@ -27,7 +27,7 @@ from .common import (
 from .host import folders
 from .host.display import shown, to_tensor
 from .host.job import Bar, job
-from .models import training_job
+from .models import is_stock, training_job
 
 ADVANCED_DATASET_INPUTS = (
     *("batch_size", "frame_extraction", "frame_stride", "frame_sample", "allow_uncaptioned", "shuffle_tags"),
@@ -36,9 +36,23 @@ ADVANCED_DATASET_INPUTS = (
 DATASET_HELP = "A folder or a dataset config under ComfyUI's datasets or input folder, by name or full path."
 
 
+def named_cache(name: str) -> Path:
+    return folders.named(folders.caches(), name, "cache name", ("latents", "text", "start", "mask", "probes"))
+
+
 def cache_folder(source: Path, name: str = "") -> Path:
-    inside = ("latents", "text", "start", "mask", "probes")
-    return folders.named(folders.caches(), name.strip() or default_name(source), "cache name", inside)
+    return named_cache(name.strip() or default_name(source))
+
+
+def is_from_graph(cache: Any) -> bool:
+    """Cache from Graph's has no files behind it."""
+    return not hasattr(cache, "dataset")
+
+
+def graph_cache_for(model: Any, cache: Any) -> Any:
+    if not is_stock(model):
+        raise KilnError("Cache from Graph holds ComfyUI's own conditioning: take the model from Use Stock Model.")
+    return cache.for_model(model)
 
 
 def read_dataset(options: DatasetOptions, spec: MediaSpec, bar: Bar) -> Any:
@@ -94,7 +108,7 @@ class Dataset(io.ComfyNode):
             from ..core.data.report import describe
             from ..core.data.sheet import contact_sheet
 
-            if model:
+            if model and not is_stock(model):
                 model.family.require_training()
             options = DatasetOptions(folders.data_path(source), **take_settings(inputs, DatasetOptions))
             dataset = read_dataset(options, model.media if model else MediaSpec(1024, video=True), bar)
@@ -114,7 +128,7 @@ class BuildCache(io.ComfyNode):
             description="Encodes latents and captions to disk. Only what changed is encoded again.",
             is_output_node=True,
             inputs=[
-                model_input(),
+                model_input(stock=True),
                 KilnDataset.Input("dataset", tooltip="From Dataset."),
                 advanced(io.String, "cache_name", "", "A folder in output/framekiln/cache. Empty: one per dataset."),
                 *advanced_inputs(CacheSettings, "start_frames", "import_foreign", "prune"),
@@ -147,7 +161,7 @@ class CheckCache(io.ComfyNode):
             description="Gives pass or fail for a cache's latents, its text and one real batch.",
             is_output_node=True,
             inputs=[
-                model_input(),
+                model_input(stock=True),
                 KilnCache.Input("cache", tooltip="From Build Cache."),
                 io.Boolean.Input(
                     "latents", default=True, tooltip="Read every latent, and decode some beside their sources."
@@ -168,6 +182,11 @@ class CheckCache(io.ComfyNode):
         with training_job(model, cache.settings.vae) as (trainable, bar):
             from ..core.cache.check import check_cache
 
-            verdict = check_cache(trainable.encoders, cache, [name for name, wanted in stages.items() if wanted], bar)
-        sheet, report = to_tensor([verdict.sheet]), verdict.describe()
+            wanted = [name for name, checked in stages.items() if checked]
+            note = ""
+            if is_from_graph(cache):
+                cache, wanted = graph_cache_for(model, cache), [name for name in wanted if name == "batch"]
+                note = "\nLatents and text from the graph have no source to be compared with."
+            verdict = check_cache(trainable.encoders, cache, wanted, bar)
+        sheet, report = to_tensor([verdict.sheet]), verdict.describe() + note
         return io.NodeOutput(sheet, printable(report), ui=shown(report, sheet, passed=[verdict.passed]))

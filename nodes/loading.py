@@ -11,6 +11,7 @@ from .common import CATEGORY, NONE, KilnModel, choice, model_input, report_outpu
 from .host import folders
 from .host.display import shown
 from .host.job import job
+from .models import require_family
 
 _FOLDERS = {
     "diffusion_model": "diffusion_models",
@@ -137,6 +138,7 @@ class ApplyLora(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, lora: str, strength: float) -> io.NodeOutput:
+        require_family(model, "Load LoRA, before Use Stock Model")
         with job(*MODELS):
             model = model.with_lora(folders.model_file("loras", lora), strength)
         added = model.loras[-1]

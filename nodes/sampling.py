@@ -21,6 +21,7 @@ from .common import (
 from .host import folders
 from .host.display import from_tensor, shown
 from .host.job import device_job
+from .models import require_family
 
 
 class Sampler(io.ComfyNode):
@@ -52,6 +53,7 @@ class Sampler(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, prompt: str, start_image: Any = None, **inputs: Any) -> io.NodeOutput:
+        require_family(model, "KSampler")
         start = None if start_image is None else from_tensor(start_image)
         request = Request(prompt, **take_settings(inputs, Request), start_image=start, vae=take_vae_options(inputs))
         with device_job(*MEDIA, *MODELS) as (device, bar):

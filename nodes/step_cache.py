@@ -8,6 +8,7 @@ from comfy_api.latest import io
 from ..core.accel.step_cache.published import tables
 from ..core.settings.accel import TABLE_OWN, StepCacheSettings
 from .common import CATEGORY, KilnModel, advanced_inputs, setting_inputs, take_settings
+from .models import require_family
 
 
 class MagCache(io.ComfyNode):
@@ -34,6 +35,7 @@ class MagCache(io.ComfyNode):
     def execute(cls, model: Any, **inputs: Any) -> io.NodeOutput:
         settings = StepCacheSettings(**take_settings(inputs, StepCacheSettings))
         if is_dataclass(model) and not isinstance(model, type):
+            require_family(model, "this node on the MODEL itself")
             return io.NodeOutput(replace(model, step_cache=settings))
         from .host.step_cache import with_step_cache
 

@@ -5,9 +5,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..core.errors import KilnError
 from ..core.settings.train import TrainSettings
 from . import runs
 from .common import CATEGORY, KilnCache, KilnModel, model_input, report_output, setting_input
+from .dataset import graph_cache_for, is_from_graph
 from .host import folders
 from .models import training_job
 
@@ -22,8 +24,8 @@ class TrainLora(io.ComfyNode):
             description="Trains a LoRA into output/loras. Cancel saves, and queueing again continues.",
             is_output_node=True,
             inputs=[
-                model_input(),
-                KilnCache.Input("cache", tooltip="From Build Cache."),
+                model_input(stock=True),
+                KilnCache.Input("cache", tooltip="From Build Cache or Cache from Graph."),
                 runs.run_name_input(),
                 *(setting_input(TrainSettings, name) for name in ("steps", "rank", "learning_rate")),
                 setting_input(TrainSettings, "task", optional=True),
@@ -47,11 +49,21 @@ class TrainLora(io.ComfyNode):
     def execute(cls, model: Any, cache: Any, run_name: str, **inputs: Any) -> io.NodeOutput:
         settings = runs.take_train_settings(inputs)
         with training_job(model, cache.settings.vae) as (trainable, bar):
-            from ..core.pipeline.training import Uncached
-
-            # Fills in whatever this task needs and the cache lacks. With a full cache it loads nothing.
-            keeping = replace(cache.settings, prune=False)
-            data = Uncached(lambda: cache.dataset, cache.store.folder, keeping, folders.data_roots())
+            data = _data(model, cache, settings)
             trained = runs.train_run(trainable, data, settings, run_name, cls.hidden.unique_id, bar)
             *values, ui = runs.outputs_of(trained)
             return io.NodeOutput(model.with_lora(trained.run.lora), *values, ui=ui)
+
+
+def _data(model: Any, cache: Any, settings: TrainSettings) -> Any:
+    from ..core.pipeline.training import Uncached
+
+    if not is_from_graph(cache):
+        # Fills in whatever this task needs and the cache lacks. With a full cache it loads nothing.
+        keeping = replace(cache.settings, prune=False)
+        return Uncached(lambda: cache.dataset, cache.store.folder, keeping, folders.data_roots())
+    if settings.task != "text":
+        raise KilnError("With Cache from Graph the conditioning decides the task: leave task at text.")
+    if settings.caption_dropout and not cache.empty_text:
+        raise KilnError("caption_dropout needs something to drop to: connect empty_conditioning on Cache from Graph.")
+    return graph_cache_for(model, cache)

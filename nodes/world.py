@@ -14,6 +14,7 @@ from .common import CATEGORY, advanced_inputs, model_input, report_output, setti
 from .host import folders
 from .host.display import from_tensor, shown, to_tensor
 from .host.job import device_job, job
+from .models import require_family
 
 KilnCamera = io.Custom("KILN_CAMERA")
 
@@ -86,6 +87,7 @@ class WorldSampler(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, image: Any, camera: Any, prompt: str, **inputs: Any) -> io.NodeOutput:
+        require_family(model, "KSampler")
         request = WorldRequest(prompt, **take_settings(inputs, WorldRequest))
         with device_job(*MEDIA, *MODELS) as (device, bar):
             from ..core.media.charts import to_image

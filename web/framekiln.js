@@ -1,10 +1,10 @@
-// Adds the live panel to Train LoRA. Every Framekiln node shows its report and folds its advanced inputs away.
+// Adds the live panel to the training nodes. Every Framekiln node shows its report and folds its advanced inputs away.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
 import { Panel } from "./panel.js";
 
-const TRAINER = "FramekilnTrainLora";
+const TRAINERS = ["FramekilnLoraFromFolder", "FramekilnTrainLora"];
 const REPORT_HEIGHT = 90;
 const FEWEST_FOLDED = 2; // A button in place of one input would save nothing.
 const panels = new Map();
@@ -107,6 +107,6 @@ app.registerExtension({
     if (!node.comfyClass?.startsWith("Framekiln")) return;
     foldAdvanced(node);
     showReports(node);
-    if (node.comfyClass === TRAINER) addPanel(node);
+    if (TRAINERS.includes(node.comfyClass)) addPanel(node);
   },
 });

@@ -6,6 +6,8 @@ from typing import Any
 import comfy.sd
 import comfy.utils
 
+from .recipes import ATTACHMENT
+
 FOLDER = Path(__file__).resolve().parents[3] / "assets" / "tiny-stock"
 MODEL_FILE, CLIP_FILE, VAE_FILE = "flux.safetensors", "clip_l.safetensors", "taesd.safetensors"
 
@@ -16,6 +18,7 @@ CLIP_CONFIG = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads
 def load_tiny_stock() -> tuple[Any, Any, Any]:
     """MODEL, CLIP and VAE."""
     model = comfy.sd.load_diffusion_model(str(FOLDER / MODEL_FILE))
+    model.set_attachments(ATTACHMENT, "tiny-stock")
     # A copy, since the host writes to it.
     clip = comfy.sd.load_clip([str(FOLDER / CLIP_FILE)], model_options={"model_config": dict(CLIP_CONFIG)})
     vae_path = str(FOLDER / VAE_FILE)

@@ -1,0 +1,112 @@
+"""The user's network on its device, made differentiable for a while. Afterwards nothing of ours is left on it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import comfy.model_management
+import torch
+
+from ....core.errors import KilnError
+from ....core.train.adapter.adapter import Adapter
+from .backward.frozen import WeightCasts, frozen_linear_layers
+from .backward.kernels import differentiable_kernels, pytorch_attention
+from .backward.tape import Tape
+from .backward.thawing import thawed_weights
+from .model import StockModel
+from .structure import blocks
+
+
+class Session:
+    def __init__(self, stock: StockModel, adapter: Adapter, checkpointing: bool) -> None:
+        self.patcher = _training_clone(stock)
+        self.net = self.patcher.model.diffusion_model
+        self.blocks = [block for _, block in blocks(self.net)]
+        self.checkpointing = checkpointing
+        self.reserved = 0
+        """Bytes of the device that the host keeps free of weights."""
+        self._adapter = adapter
+        self._casts = WeightCasts()
+        self.tape = Tape(self.patcher.load_device, self._casts.refetch)
+        self._changes: ExitStack | None = None
+
+    @property
+    def transformer_options(self) -> dict[str, Any]:
+        """The MODEL's plain settings, without the code that nodes have patched in for sampling."""
+        given = self.patcher.model_options["transformer_options"]
+        plain = {name: value for name, value in given.items() if _is_data(value)}
+        return plain | {"optimized_attention_override": pytorch_attention}
+
+    def sampling_patches(self) -> list[str]:
+        """What training leaves out, by the host's names."""
+        options = {**self.patcher.model_options["transformer_options"], **self.patcher.model_options}
+        del options["transformer_options"]
+        wrappers = [str(key or kind) for kind, keyed in self.patcher.wrappers.items() for key in keyed]
+        return sorted({*wrappers, *(name for name, value in options.items() if not _is_data(value))})
+
+    def open(self, reserve: int = 0) -> None:
+        """Does nothing if it is open with that much room. No graph may be waiting for its backward pass."""
+        if self._changes and reserve <= self.reserved:
+            return
+        self.pause()
+        self.reserved = max(reserve, self.reserved)
+        with torch.inference_mode():
+            comfy.model_management.load_models_gpu([self.patcher], memory_required=self.reserved)
+        with ExitStack() as changes:
+            changes.callback(self.patcher.cleanup)
+            self.patcher.pre_run()
+            changes.enter_context(differentiable_kernels())
+            changes.enter_context(self._casts.installed())
+            changes.enter_context(self._frozen_below_bypass_loras())
+            changes.enter_context(thawed_weights(self.net))
+            changes.enter_context(self._adapter.attached(self.net))
+            if self.checkpointing:
+                changes.enter_context(self.tape.checkpoints(self.blocks))
+            self._changes = changes.pop_all()
+
+    def pause(self) -> None:
+        """The host may then sample the model, or move it."""
+        changes, self._changes = self._changes, None
+        if changes:
+            changes.close()
+
+    def close(self) -> None:
+        self.pause()
+        with torch.inference_mode():  # Takes a preview's merged LoRA out of the weights too.
+            comfy.model_management.unload_model_and_clones(self.patcher)
+
+    @contextmanager
+    def _frozen_below_bypass_loras(self) -> Iterator[None]:
+        """A bypass LoRA wraps the forward that it finds, and its own gradient must not be skipped."""
+        frozen = ExitStack()
+        try:
+            with self.patcher.use_ejected():
+                frozen.enter_context(frozen_linear_layers(self.net))
+            yield
+        finally:
+            with self.patcher.use_ejected():
+                frozen.close()
+
+
+@torch.inference_mode()
+def _training_clone(stock: StockModel) -> Any:
+    """Dynamic VRAM unmaps weights between forward and backward, so the host reads the file again without it."""
+    if stock.patcher.is_dynamic() and not stock.patcher.cached_patcher_init:
+        raise KilnError(
+            f"The loader of {stock.name} does not let ComfyUI load it again for training: "
+            "use Load Diffusion Model or Load Checkpoint, or start ComfyUI with --disable-dynamic-vram."
+        )
+    comfy.model_management.unload_model_and_clones(stock.patcher)
+    patcher = stock.patcher.clone(disable_dynamic=True)
+    compiled = [name for name, value in patcher.object_patches.items() if hasattr(value, "_orig_mod")]
+    for name in compiled:
+        del patcher.object_patches[name]
+    return patcher
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_data, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_data, value))
+    return value is None or isinstance(value, bool | int | float | str)

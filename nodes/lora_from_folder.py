@@ -1,0 +1,80 @@
+"""LoRA from Folder: Dataset, Build Cache, Train LoRA and Load LoRA in one node."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..core.settings.cache import CacheSettings
+from ..core.settings.dataset import DatasetOptions
+from ..core.settings.train import TrainSettings
+from . import dataset, runs
+from .common import CATEGORY, advanced, advanced_inputs, report_output, setting_input, take_settings
+from .host import folders
+from .models import stock_job, training_job
+from .stock import stock_inputs
+
+
+class LoraFromFolder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="FramekilnLoraFromFolder",
+            display_name="LoRA from Folder (Framekiln)",
+            category=CATEGORY,
+            description="Sits where a LoRA loader sits, and trains its LoRA from a folder the first time it is queued.",
+            search_aliases=["train lora", "lora trainer"],
+            is_output_node=True,
+            inputs=[
+                *stock_inputs(),
+                io.String.Input("folder", default="", tooltip=dataset.DATASET_HELP),
+                runs.run_name_input(),
+                setting_input(DatasetOptions, "trigger_word"),
+                setting_input(TrainSettings, "steps"),
+                runs.preview_prompts_input(),
+                advanced(
+                    io.Float, "strength", 1.0, "Of the LoRA in the MODEL that goes out.", min=-10, max=10, step=0.05
+                ),
+                *advanced_inputs(TrainSettings, "rank", "learning_rate"),
+                *advanced_inputs(DatasetOptions, "resolution", "frames", *dataset.ADVANCED_DATASET_INPUTS),
+                *advanced_inputs(DatasetOptions, "seed", shown_as="dataset_seed"),
+                *runs.advanced_training_inputs(),
+            ],
+            hidden=[io.Hidden.unique_id],
+            outputs=[
+                io.Model.Output(display_name="model", tooltip="With the LoRA applied, as Load LoRA would."),
+                *runs.lora_and_preview_outputs(),
+                report_output(),
+            ],
+        )
+
+    @classmethod
+    def fingerprint_inputs(
+        cls, folder: str | None = None, run_name: str | None = None, start_from: str | None = None, **others: Any
+    ) -> Any:
+        parts = [dataset.dataset_fingerprint(folder), runs.run_fingerprint(run_name, start_from)]
+        return next((part for part in parts if isinstance(part, float)), parts)  # NaN must not hide in a list.
+
+    @classmethod
+    def execute(
+        cls, model: Any, clip: Any, vae: Any, folder: str, run_name: str, strength: float = 1.0, **inputs: Any
+    ) -> io.NodeOutput:
+        settings = runs.take_train_settings(inputs)
+        seed = inputs.pop("dataset_seed", 0)
+        options = DatasetOptions(folders.data_path(folder), seed=seed, **take_settings(inputs, DatasetOptions))
+        with stock_job():
+            from ..core.data.report import describe
+            from ..core.pipeline.training import Uncached
+            from .host.stock.model import StockModel
+
+        stock, caching = StockModel(model, clip, vae), CacheSettings()
+        with training_job(stock, caching.vae) as (trainable, bar):
+            data = Uncached(
+                lambda: dataset.read_dataset(options, stock.media, bar),
+                dataset.cache_folder(options.source),
+                caching,
+                folders.data_roots(),
+            )
+            trained = runs.train_run(trainable, data, settings, run_name, cls.hidden.unique_id, bar)
+            found = runs.outputs_of(trained, "", describe(trained.cache.dataset), "", trained.cache.describe())
+            patched = stock.with_lora(found.lora, strength).patcher
+        return io.NodeOutput(patched, found.lora, found.previews, found.report, ui=found.ui)

@@ -1,0 +1,93 @@
+"""Use Stock Model, Cache from Graph and Load Tiny Stock Model."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..core.report import printable
+from ..core.settings.dataset import DatasetOptions
+from .common import CATEGORY, KilnCache, KilnModel, advanced, advanced_inputs, report_output
+from .dataset import named_cache
+from .host.display import shown
+from .models import stock_job
+
+
+def stock_inputs() -> list[Any]:
+    return [
+        io.Model.Input("model", tooltip="The model that you sample with, in any precision, with any LoRAs."),
+        io.Clip.Input("clip", tooltip="Its text encoder, for the captions."),
+        io.Vae.Input("vae", tooltip="Its VAE, for the pictures and clips."),
+    ]
+
+
+class UseStockModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="FramekilnStockModel",
+            display_name="Use Stock Model (Framekiln)",
+            category=CATEGORY,
+            description="Hands ComfyUI's own MODEL, CLIP and VAE to Dataset, Build Cache, Check Cache and Train LoRA.",
+            inputs=stock_inputs(),
+            outputs=[KilnModel.Output(display_name="model")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, clip: Any, vae: Any) -> io.NodeOutput:
+        with stock_job():
+            from .host.stock.model import StockModel
+
+            stock = StockModel(model, clip, vae)
+            stock.check()
+        return io.NodeOutput(stock)
+
+
+class CacheFromGraph(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="FramekilnCacheFromGraph",
+            display_name="Cache from Graph (Framekiln)",
+            category=CATEGORY,
+            description="Makes a cache for Train LoRA of the latents and conditionings that your own nodes give.",
+            is_input_list=True,
+            inputs=[
+                io.Latent.Input("latents", tooltip="What the model is to make: a list, a batch, or a list of batches."),
+                io.Conditioning.Input("conditioning", tooltip="One for each latent, or one for all."),
+                io.Conditioning.Input("empty_conditioning", optional=True, tooltip="What caption dropout trains on."),
+                advanced(io.String, "cache_name", "from-graph", "A folder in output/framekiln/cache."),
+                *advanced_inputs(DatasetOptions, "batch_size"),
+            ],
+            outputs=[KilnCache.Output(display_name="cache"), report_output()],
+        )
+
+    @classmethod
+    def execute(cls, latents: list[Any], conditioning: list[Any], **lists: list[Any]) -> io.NodeOutput:
+        inputs = {name: values[0] for name, values in lists.items() if values}
+        with stock_job():
+            from .host.stock.graph_cache import from_graph
+
+            folder = named_cache(inputs.get("cache_name", "").strip() or "from-graph")
+            empty = inputs.get("empty_conditioning")
+            cache = from_graph(folder, latents, conditioning, empty, inputs.get("batch_size", 1))
+            report = f"{len(cache.pairs)} items in {folder}; {cache.write()} entries were new"
+        return io.NodeOutput(cache, printable(report), ui=shown(report))
+
+
+class LoadTinyStock(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="FramekilnTinyStock",
+            display_name="Load Tiny Stock Model (Framekiln)",
+            category=CATEGORY,
+            description="A 12 MB Flux that draws coloured shapes at 64 pixels, to try training on without a download.",
+            inputs=[],
+            outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
+        )
+
+    @classmethod
+    def execute(cls) -> io.NodeOutput:
+        from .host.stock.tiny import load_tiny_stock
+
+        return io.NodeOutput(*load_tiny_stock())

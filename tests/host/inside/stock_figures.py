@@ -1,0 +1,58 @@
+"""Reads one model's description a line, and answers with a line of figures. Runs in the host's environment."""
+
+import json
+import logging
+import sys
+import tempfile
+import traceback
+from contextlib import redirect_stdout
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+import torch
+from stock_cases import Case, distance, state
+
+# isort: split
+import comfy.sd
+import comfy.utils
+from comfyui_version import __version__
+from pack.core.pipeline.training import train_lora
+from pack.core.settings.train import TrainSettings
+
+
+def figures(spec, folder):
+    case = Case.of(spec, folder)
+    untouched, loss_before = case.hosts_error()
+    before = state(case.stock.patcher)
+    adapter = case.adapter()
+    found = {"gradient errors": case.gradient_errors(adapter)}
+
+    with torch.inference_mode():  # As a node is run.
+        settings = TrainSettings(steps=12, rank=4, learning_rate=3e-3, min_timestep=500, max_timestep=700)
+        trained = train_lora(case.trainable, case.cache(), settings, folder / "run")
+        lora = comfy.utils.load_torch_file(str(trained.run.lora))
+        merged = comfy.sd.load_lora_for_models(case.stock.patcher, None, lora, 1.0, 0)[0]
+    found["report"] = trained.report.engaged
+    found["losses"] = [loss_before.item(), case.on(merged).hosts_error()[1].item()]
+    found["keys"] = [len(merged.patches), len({key.partition(".")[0] for key in lora}), len(adapter.layers)]
+
+    with case.training(adapter) as network, torch.no_grad():
+        ours = case.our_error(network)[0]
+    loaded = case.on(case.stock.with_lora(adapter.export()).patcher).hosts_error()[0]
+    found["loader error"] = distance(loaded - untouched, ours - untouched)
+    found["samples as before"] = torch.equal(case.hosts_error()[0], untouched)
+    found["changed"] = [name for name, value in state(case.stock.patcher).items() if value != before[name]]
+    return found
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    print(json.dumps(__version__), flush=True)
+    for line in sys.stdin:
+        with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+            try:
+                answer = figures(json.loads(line), Path(scratch))
+            except Exception:
+                answer = {"error": traceback.format_exc()}
+        print(json.dumps(answer), flush=True)
