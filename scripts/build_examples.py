@@ -1,9 +1,11 @@
 """Make each example's page workflow and thumbnail from its API twin, in ComfyUI's own page.
 
 Needs a ComfyUI and Chromium. Run it with `tests/support` on PYTHONPATH, after changing a node's inputs or a twin.
+Arguments name the examples to make. With none, it makes all.
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,13 @@ _SAMPLE = (
     "A size, step count or CFG of 0 is the model's own.\n\n"
     "MagCache computes its first run in full to calibrate, and skips steps from then on."
 )
+_TRAIN_STOCK = (
+    "LoRA from Folder sits where a LoRA loader sits. It trains on the first queue, and is instant on later ones.\n\n"
+    "For your own model, connect its MODEL, CLIP and VAE, and name a folder under ComfyUI's `datasets` or `input` "
+    "folder, with a `.txt` caption beside each file. Add the node afresh: this one's advanced inputs suit a toy."
+)
 NOTES = {
+    "train_stock": _TRAIN_STOCK,
     "train": _TRAIN,
     "quantize": "The file is written to `output/diffusion_models`, where the stock Load Diffusion Model lists it.",
     "stock": "Only MagCache is Framekiln's. Its first run computes in full to calibrate; later runs skip steps.",
@@ -43,7 +51,8 @@ _ARRANGE = """text => {
     let column = 0;
     for (const node of order) {
         const shows = /Dataset|Save(Image|Video)|Sampler|CameraPath|MarkdownNote/.test(node.type);
-        const height = Math.max(node.computeSize()[1] + (shows ? 170 : 30), node.type.endsWith("TrainLora") ? 800 : 0);
+        const trains = /TrainLora|LoraFromFolder/.test(node.type);
+        const height = Math.max(node.computeSize()[1] + (shows ? 170 : 30), trains ? 800 : 0);
         if (bottoms[column] && bottoms[column] + height > 880) column += 1;
         node.setSize([380, height]);
         node.pos = [40 + 430 * column, 80 + (bottoms[column] ?? 0)];
@@ -53,7 +62,8 @@ _ARRANGE = """text => {
 
 
 def note(name: str) -> str:
-    return (_TINY if name.endswith("_tiny") else _REAL) + "\n\n" + NOTES.get(name.split("_")[0], _SAMPLE)
+    text = next((text for start, text in NOTES.items() if name.startswith(start)), _SAMPLE)
+    return (_TINY if name.endswith("_tiny") else _REAL) + "\n\n" + text
 
 
 def build(page: Any, twin: Path, schemas: dict[str, Any], scratch: Path) -> None:
@@ -72,4 +82,5 @@ if __name__ == "__main__":
         with Server(Path(folder)) as server, browser(server, (1500, 860)) as ui:
             schemas = server.call("/object_info")
             for file in sorted(EXAMPLES.glob("api/*.json")):
-                build(ui, file, schemas, Path(folder))
+                if file.stem in (sys.argv[1:] or [file.stem]):
+                    build(ui, file, schemas, Path(folder))
