@@ -1,11 +1,25 @@
 """What a run did and did not use. No fallback is silent."""
 
+import re
 from dataclasses import dataclass, field
+
+# Control characters but tab and line feed, and those that break a line or reverse its direction.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
     """`text` without the lone surrogates that undecodable file names and JSON escapes can bring."""
     return text.encode(errors="replace").decode()
+
+
+def escaped(text: str) -> str:
+    """`text` for a terminal: what it would obey, such as an escape sequence in a file's name, is spelled out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], printable(text))
+
+
+def one_line(text: str) -> str:
+    """`escaped`, for a name that must not start a line of its own."""
+    return escaped(text).replace("\n", r"\n")
 
 
 @dataclass

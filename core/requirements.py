@@ -7,12 +7,12 @@ from pathlib import Path
 from .errors import KilnError
 
 REQUIREMENTS = Path(__file__).resolve().parents[1] / "requirements.txt"
-MEDIA = ("numpy", "pillow", "av")
+MEDIA = ("numpy", "pillow", "av", "chardet", "natsort", "pyyaml")
 MODELS = ("safetensors", "transformers", "diffusers", "einops")
 TRAINING = (*MEDIA, "safetensors", "filelock")
 """With `MODELS` besides for our own families."""
 
-_MODULES = {"pillow": "PIL"}
+_MODULES = {"pillow": "PIL", "pyyaml": "yaml"}
 
 
 def require(*packages: str) -> None:

@@ -19,12 +19,8 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
     model.family.require_training()
     dataset = options.dataset_from(args, model.media, progress)
     from ..data import report, sheet
-    from ..errors import KilnError
-    from ..media.charts import save_png
 
     if args.sheet:
-        if any(args.sheet.resolve() == item.path.resolve() for item in dataset.items):
-            raise KilnError(f"{args.sheet} is one of the dataset's pictures: give the sheet another name.")
-        save_png(args.sheet, sheet.contact_sheet(dataset))
+        sheet.save_sheet(dataset, args.sheet, progress)
     exported = report.export(dataset, args.export) if args.export else None
     return CommandResult(report.describe(dataset), report.as_json(dataset, exported))

@@ -4,6 +4,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ..report import one_line
+
 
 @dataclass(frozen=True)
 class CommandResult:
@@ -27,7 +29,8 @@ class Bars:
             self._close()
             self._stage = stage
             pause = 0.5 if sys.stderr.isatty() else 30  # A log file keeps every redraw.
-            self._bar = tqdm(desc=stage, total=total, initial=done, delay=2 * pause, mininterval=pause, leave=False)
+            label = one_line(stage)
+            self._bar = tqdm(desc=label, total=total, initial=done, delay=2 * pause, mininterval=pause, leave=False)
         self._bar.update(done - self._bar.n)
 
     def annotate(self, text: str) -> None:

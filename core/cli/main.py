@@ -1,6 +1,7 @@
 """`framekiln`: parses the command, runs it, and turns a user's mistake into one sentence."""
 
 import argparse
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from contextlib import redirect_stdout
 from typing import NoReturn
 
 from ..errors import KilnError, explained
+from ..report import escaped, one_line
 from . import cache, calibrate, check, dataset, demo, quantize, sample, train, world
 from .display import Bars
 
@@ -26,7 +28,18 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help).\n")
+        self.exit(2, f"{self.prog}: {one_line(message)} (see {self.prog} --help).\n")
+
+
+class _AsText(io.TextIOBase):
+    """Standard error, for lines that may hold a user's names."""
+
+    def write(self, text: str) -> int:
+        sys.stderr.write(escaped(text))
+        return len(text)
+
+    def flush(self) -> None:
+        sys.stderr.flush()
 
 
 def parser() -> argparse.ArgumentParser:
@@ -43,15 +56,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     try:
         # Whatever a library prints must not end up in the JSON.
-        with explained(), redirect_stdout(sys.stderr), Bars() as progress:
+        with explained(), redirect_stdout(_AsText()), Bars() as progress:
             outcome = COMMANDS[args.command].run(args, progress)
     except KilnError as error:
-        print(f"framekiln: {' '.join(str(error).split(chr(10)))}", file=sys.stderr)
+        print(f"framekiln: {escaped(str(error)).replace(chr(10), ' ')}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("framekiln: cancelled; run the same command again to go on from what was saved.", file=sys.stderr)
         return 130
-    text = json.dumps(outcome.fields) if args.json else outcome.text
+    text = json.dumps(outcome.fields) if args.json else escaped(outcome.text)
     encoding = sys.stdout.encoding or "utf-8"
     if text:
         print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import KilnError
@@ -15,10 +16,11 @@ from .items.builder import Contents, ItemMaker
 from .items.probe_cache import ProbeCache
 from .items.rules import Rules, option_settings, rules_for
 from .limits import MAX_CAPTION_BYTES, MAX_EPOCH_SAMPLES, MAX_ITEMS
-from .notes import Notes, base_folder, count_reasons
+from .notes import NOT_NEEDED, OURS, Notes, base_folder, count_reasons, short_name
 from .sources.entries import discover
 from .sources.scan import File, Scanner
 from .sources.subsets import Subset
+from .strays import without_strays
 from .types import Clip, Dataset, Item
 
 _ITEMS_PER_REPORT = 1000
@@ -37,12 +39,16 @@ def load_dataset(
     source = roots.check(options.source)
     scanner, notes = Scanner(roots, progress), Notes(base_folder(source))
     parts = [(subset, rules_for(subset, options, spec, notes)) for subset in discover(source, scanner, notes)]
+    _check_epoch(sum(_expected_samples(subset, rules) for subset, rules in parts), source)
 
     memo = ProbeCache(memo_dir, source)
     try:
         contents = _read(parts, memo, progress)
     finally:
         memo.save(scanner.seen)
+
+    subsets = without_strays([subset for subset, _ in parts], contents, notes)
+    parts = [(subset, rules) for subset, (_, rules) in zip(subsets, parts, strict=True)]
 
     items: list[Item] = []
     splits: list[Split] = []
@@ -64,8 +70,12 @@ def load_dataset(
 
     items = match_regularisation(hold_out(items, splits, notes), notes)
     _name_copies(items, notes)
+    # A LoRA's metadata names the trigger word, which a config may have set.
+    triggers = {rules.settings["trigger_word"] for _, rules in parts if not rules.settings["is_reg"]}
+    if len(triggers) == 1 and all(triggers) and not options.trigger_word:
+        options = replace(options, trigger_word=triggers.pop())
     dataset = Dataset(options, tuple(items), notes.skipped(), notes.warnings(), tuple(dict.fromkeys(clips)))
-    _check_trainable(dataset, source, captioned)
+    _check_trainable(dataset, source, captioned, notes)
     return dataset
 
 
@@ -109,9 +119,28 @@ def _name_copies(items: Sequence[Item], notes: Notes) -> None:
             notes.name("Exact copy of another file, so it is trained on more often", item.path)
 
 
-def _check_trainable(dataset: Dataset, source: Path, captioned: bool) -> None:
+def _expected_samples(subset: Subset, rules: Rules) -> int:
+    """Known before any file is read. Regularisation pictures are cut to size later, and a clip may give more."""
+    share = 0 if rules.settings["is_reg"] else 1 - rules.settings["validation_split"]
+    return int(len(subset.entries) * rules.settings["num_repeats"] * share)
+
+
+def _check_epoch(samples: int, source: Path) -> None:
+    if samples > MAX_EPOCH_SAMPLES:
+        raise KilnError(f"{source} gives {samples:,} samples an epoch, over {MAX_EPOCH_SAMPLES:,}: lower the repeats.")
+
+
+def _check_trainable(dataset: Dataset, source: Path, captioned: bool, notes: Notes) -> None:
     if not dataset.items and dataset.skipped:
-        example = dataset.skipped[0]
+        example = min(
+            dataset.skipped, key=lambda entry: (entry.reason.startswith(NOT_NEEDED), entry.reason.startswith(OURS))
+        )
+        if example.reason.startswith(NOT_NEEDED):
+            name = short_name(example.path, base_folder(source))
+            raise KilnError(
+                f"{source} holds only regularisation pictures, such as {name}: "
+                "add the pictures to learn from, or give that folder as the source."
+            )
         raise KilnError(
             f"Nothing in {source} can be trained on ({count_reasons(dataset.skipped)}; for example "
             f"{example.path.name}, {example.reason}): replace those files or change the settings."
@@ -121,10 +150,11 @@ def _check_trainable(dataset: Dataset, source: Path, captioned: bool) -> None:
     samples = sum(item.repeats for item in dataset.items if not item.validation)
     if not samples:
         raise KilnError(f"All of {source} is held out for validation: lower validation_split.")
-    if samples > MAX_EPOCH_SAMPLES:
-        raise KilnError(f"{source} gives {samples:,} samples an epoch, over {MAX_EPOCH_SAMPLES:,}: lower the repeats.")
-    if not (captioned or dataset.options.allow_uncaptioned):
-        raise KilnError(
-            f"No caption was found in {source}: put a .txt file of the same name beside each picture or clip, "
-            "or allow uncaptioned training."
-        )
+    _check_epoch(samples, source)
+    if captioned or dataset.options.allow_uncaptioned:
+        return
+    found, remedy = "", "put a .txt file of the same name beside each picture or clip"
+    if notes.lead:
+        problem, remedy, name = notes.lead
+        found = f" ({name}: {problem})"
+    raise KilnError(f"No caption was found in {source}{found}: {remedy}, or allow uncaptioned training.")

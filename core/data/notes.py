@@ -5,14 +5,20 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..report import printable
+from ..report import one_line, printable
 from .types import Skipped
+
+OURS = "Framekiln's own"
+"""The category of skipped files that Framekiln wrote."""
+NOT_NEEDED = "not needed"
 
 
 class Notes:
     """Warnings and skipped files, each once, in the order in which they came up."""
 
     def __init__(self, base: Path) -> None:
+        self.lead: tuple[str, str, str] | None = None
+        """The problem, remedy and name of the first file whose captions went unread."""
         self._base = base
         self._warnings: dict[str, dict[str, None]] = {}
         self._skipped: dict[tuple[str, str], None] = {}
@@ -23,6 +29,20 @@ class Notes:
     def name(self, problem: str, path: str | Path) -> None:
         """Add `path` to the one warning that lists every file with this problem."""
         self._warnings.setdefault(problem, {})[short_name(path, self._base)] = None
+
+    def unread(self, problem: str, remedy: str, path: str | Path) -> None:
+        """For a file that may hold captions. If no caption is found at all, the error points to it."""
+        self.name(f"{problem}; {remedy}", path)
+        self.lead = self.lead or (problem, remedy, short_name(path, self._base))
+
+    def trial(self) -> "Notes":
+        """Empty notes, which count only if they are kept."""
+        return Notes(self._base)
+
+    def keep(self, trial: "Notes") -> None:
+        for problem, names in trial._warnings.items():
+            self._warnings.setdefault(problem, {}).update(names)
+        self._skipped |= trial._skipped
 
     def skip(self, path: str | Path, reason: str) -> None:
         self._skipped[str(path), reason] = None
@@ -43,7 +63,7 @@ def base_folder(source: Path) -> Path:
 
 
 def short_name(path: str | Path, base: Path) -> str:
-    return str(path).removeprefix(f"{base}{os.sep}")
+    return one_line(str(path).removeprefix(f"{base}{os.sep}"))
 
 
 def counted(count: int, noun: str) -> str:

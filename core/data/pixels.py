@@ -11,7 +11,7 @@ from PIL import Image
 
 from ..errors import KilnError
 from ..media import clips, pictures
-from ..media.limits import Unusable
+from ..media.limits import MAX_PICTURE_BYTES, Unusable, check_bytes
 from ..media.probe import digest_of
 from ..media.types import Size
 from .items.buckets import cover
@@ -70,6 +70,7 @@ def open_picture(path: Path) -> Image.Image:
     try:
         if not os.path.isfile(path):
             raise Unusable("there is no such file")
+        check_bytes(os.path.getsize(path), MAX_PICTURE_BYTES)
         with pictures.opened(path) as picture:
             return pictures.flatten(picture.frame())
     except (Unusable, OSError) as error:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,18 +11,20 @@ from typing import Any
 from PIL import Image
 
 from ..errors import KilnError
-from ..files import replacing, write_bytes
+from ..files import write_bytes
+from ..media.charts import save_png
 from ..paths import ANYWHERE
 from ..progress import Progress, silent
-from ..report import printable
+from ..report import escaped, one_line
 from ..threads import for_each
 from .batches import steps_per_epoch
-from .notes import base_folder, count_reasons, counted, short_name
+from .notes import NOT_NEEDED, OURS, base_folder, count_reasons, counted, short_name
 from .pixels import load_pixels, pixel_key
-from .sources.scan import EXPORT_MARKER
-from .types import Dataset, Item
+from .sources.outputs import EXPORT_MARKER
+from .types import Dataset, Item, Skipped
 
 _MAX_ROWS = 200
+_MAX_ALIKE = 3
 _MAX_WARNING_LENGTH = 2000
 _FULL_LIST = "`framekiln dataset --json` lists all"
 
@@ -50,21 +52,22 @@ def describe(dataset: Dataset) -> str:
         f"{clip.used} used, {clip.needed} needed"
         for clip in dataset.clips
     ]
-    skipped = [f"{short_name(entry.path, base)}: {entry.reason}" for entry in dataset.skipped]
+    concepts = _concept_rows(dataset, base)
     warnings = [
         warning if len(warning) <= _MAX_WARNING_LENGTH else f"{warning[:_MAX_WARNING_LENGTH]}... ({_FULL_LIST})"
         for warning in dataset.warnings
     ]
     sections = {
+        "Concepts": _capped(concepts) if len(concepts) > 1 else [],
         "Buckets": _capped(buckets),
         "Clips": _capped(clips),
-        f"Skipped ({count_reasons(dataset.skipped)})": _capped(skipped),
+        f"Skipped ({count_reasons(dataset.skipped)})": _capped(_skipped_rows(dataset.skipped, base)),
         "Warnings": warnings,
     }
     for title, rows in sections.items():
         if rows:
             lines += ["", f"{title}:", *(f"  {row}" for row in rows)]
-    return printable("\n".join(lines))
+    return escaped("\n".join(lines))
 
 
 def as_json(dataset: Dataset, exported: Sequence[Path] | None = None) -> dict[str, Any]:
@@ -95,6 +98,7 @@ def as_json(dataset: Dataset, exported: Sequence[Path] | None = None) -> dict[st
         "items": items,
         "skipped": [{"path": str(entry.path), "reason": entry.reason} for entry in dataset.skipped],
         "warnings": list(dataset.warnings),
+        "concepts": _concepts(dataset),
         "buckets": _buckets(dataset),
         "clips": [asdict(clip) | {"path": str(clip.path)} for clip in dataset.clips],
         "steps_per_epoch": steps_per_epoch(_training(dataset)),
@@ -110,9 +114,7 @@ def export(dataset: Dataset, folder: Path, progress: Progress = silent) -> list[
     ]
 
     def write(job: tuple[Item, Path], _: Callable[[], None]) -> None:
-        image = first_frame(job[0])
-        with replacing(job[1], durable=False) as partial:
-            image.save(partial, "PNG", compress_level=3)
+        save_png(job[1], first_frame(job[0]))
 
     for_each(list(zip(dataset.items, paths, strict=True)), write, "Exporting", progress)
     return paths
@@ -126,11 +128,17 @@ def shape_label(bucket: Sequence[int], frames: int) -> str:
     return f"{bucket[0]}x{bucket[1]}" + (f", {frames} frames" if frames > 1 else "")
 
 
-def _keep_apart(dataset: Dataset, folder: Path) -> None:
-    """Exports must neither replace the dataset's files nor join them at the next load."""
-    read = {entry.path for entry in dataset.skipped}
+def files_read(dataset: Dataset) -> set[Path]:
+    """The user's pictures, clips and masks, usable or not."""
+    read = {entry.path for entry in dataset.skipped if not entry.reason.startswith(OURS)}
     for item in dataset.items:
         read |= {item.path, *(path for path, _ in item.frame_files), *([item.mask.path] if item.mask else [])}
+    return read
+
+
+def _keep_apart(dataset: Dataset, folder: Path) -> None:
+    """Exports must neither replace the dataset's files nor join them at the next load."""
+    read = files_read(dataset)
     holders = {path.parent for path in read} | {Path(os.path.realpath(p)).parent for p in read if os.path.islink(p)}
     source = ANYWHERE.check(dataset.options.source)
     nested = folder.is_relative_to(source)
@@ -143,6 +151,60 @@ def _keep_apart(dataset: Dataset, folder: Path) -> None:
 
 def _training(dataset: Dataset) -> list[Item]:
     return [item for item in dataset.items if not item.validation]
+
+
+def _concepts(dataset: Dataset) -> list[dict[str, Any]]:
+    """A row for each subset. Folders of one name in different places count apart."""
+    members = defaultdict(list)
+    for item in dataset.items:
+        members[item.subset, item.path.parent, item.regularisation].append(item)
+    return [
+        {
+            "name": name,
+            "folder": str(folder),
+            "regularisation": regularisation,
+            "files": len({item.path for item in items}),
+            "samples": sum(item.repeats for item in items if not item.validation),
+        }
+        for (name, folder, regularisation), items in members.items()
+    ]
+
+
+def _concept_rows(dataset: Dataset, base: Path) -> list[str]:
+    concepts = _concepts(dataset)
+    total = sum(concept["samples"] for concept in concepts)
+    rows = []
+    for concept in concepts:
+        folder = Path(concept["folder"])
+        label = _folder_name(folder, base)
+        if one_line(concept["name"]) != one_line(folder.name):
+            label = f"{one_line(concept['name'])} ({label})"
+        if concept["regularisation"]:
+            label += ", regularisation"
+        counts = f"{counted(concept['files'], 'file')}, {counted(concept['samples'], 'sample')}"
+        rows.append(f"{label}: {counts} ({concept['samples'] / max(1, total):.0%})")
+    return rows
+
+
+def _skipped_rows(skipped: Sequence[Skipped], base: Path) -> list[str]:
+    """Faults first. Files that are left out by design follow, with one row for many in a folder."""
+    rows = []
+    by_design = defaultdict(list)
+    for entry in skipped:
+        if entry.reason.startswith((NOT_NEEDED, OURS, "switched off")):
+            by_design[entry.path.parent, entry.reason].append(entry.path)
+        else:
+            rows.append(f"{short_name(entry.path, base)}: {entry.reason}")
+    for (folder, reason), paths in by_design.items():
+        if len(paths) > _MAX_ALIKE:
+            rows.append(f"{_folder_name(folder, base)}: {counted(len(paths), 'file')}, {reason}")
+        else:
+            rows += [f"{short_name(path, base)}: {reason}" for path in paths]
+    return rows
+
+
+def _folder_name(folder: Path, base: Path) -> str:
+    return one_line(folder.name) if folder == base else short_name(folder, base)
 
 
 def _buckets(dataset: Dataset) -> list[dict[str, Any]]:

@@ -2,22 +2,30 @@
 
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
+from ..errors import KilnError
+from ..media.charts import save_png
+from ..media.types import Size, suffix_of
+from ..paths import ANYWHERE
 from ..progress import Progress, silent
 from ..report import printable
 from ..threads import for_each
 from .notes import counted
-from .pixels import load_mask
-from .report import first_frame, shape_label
+from .pixels import load_mask, open_picture
+from .report import files_read, first_frame, shape_label
 from .types import Dataset, Item
 
 _CELL = 192
 _GAP = 10
 _LINE = 15
 _HEADER = 2 * _LINE
+_WIDTH = _CELL + _GAP
+_HEIGHT = _CELL + 3 * _LINE + 2 * _GAP
 _MIN_COLUMNS = 2
+_CELLS_PER_REGULARISATION = 8
 _BACKGROUND = (32, 33, 36)
 _BRIGHT = (232, 234, 237)
 _DIM = (160, 165, 172)
@@ -30,8 +38,9 @@ def contact_sheet(dataset: Dataset, limit: int = 48, progress: Progress = silent
     """Up to `limit` items with name, shape and caption. What a mask takes out of the loss is tinted."""
     items = _sample(dataset.items, max(1, limit))
     columns = max(_MIN_COLUMNS, min(len(items), math.ceil(math.sqrt(len(items) * 4 / 3))))
-    width, height = _CELL + _GAP, _CELL + 3 * _LINE + 2 * _GAP
-    sheet = Image.new("RGB", (columns * width + _GAP, math.ceil(len(items) / columns) * height + _HEADER), _BACKGROUND)
+    sheet = Image.new(
+        "RGB", (columns * _WIDTH + _GAP, math.ceil(len(items) / columns) * _HEIGHT + _HEADER), _BACKGROUND
+    )
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
     title = f"{len(items)} of {counted(len(dataset.items), 'item')}, as trained on"
     if not all((item.path.name + item.caption).isascii() for item in items):
@@ -45,7 +54,7 @@ def contact_sheet(dataset: Dataset, limit: int = 48, progress: Progress = silent
 
     for_each(range(len(items)), render, "Drawing the contact sheet", progress)
     for index, item in enumerate(items):
-        left, top = _GAP + index % columns * width, _HEADER + index // columns * height
+        left, top = _GAP + index % columns * _WIDTH, _HEADER + index // columns * _HEIGHT
         image = thumbnails[index]
         sheet.paste(image, (left + (_CELL - image.width) // 2, top + (_CELL - image.height) // 2))
         for row, text in enumerate((item.path.name, _details(item), item.caption or "(no caption)")):
@@ -53,10 +62,34 @@ def contact_sheet(dataset: Dataset, limit: int = 48, progress: Progress = silent
     return sheet
 
 
+def save_sheet(dataset: Dataset, path: Path, progress: Progress = silent) -> None:
+    """Replaces no picture, caption or config."""
+    real = ANYWHERE.check(path)
+    if real.is_file() and (suffix_of(real.name) != ".png" or real in map(ANYWHERE.check, files_read(dataset))):
+        raise KilnError(f"{path} is one of the dataset's files, or is no PNG: give the sheet another name.")
+    save_png(path, contact_sheet(dataset, progress=progress))
+
+
+def is_sheet(path: Path, size: Size) -> bool:
+    """Known by its grid and its margin, which last when ComfyUI saves it."""
+    if size[0] % _WIDTH != _GAP or size[1] % _HEIGHT != _HEADER:
+        return False
+    image = open_picture(path)
+    return image.crop((0, 0, _GAP // 2, image.height)).getcolors(1) == [(_GAP // 2 * image.height, _BACKGROUND)]
+
+
 def _sample(items: Sequence[Item], limit: int) -> list[Item]:
-    """One item of every shape while there is room, and the rest spread evenly."""
+    """Regularisation pictures come last, and get few cells."""
+    concept = [item for item in items if not item.regularisation]
+    others = _spread([item for item in items if item.regularisation], limit // _CELLS_PER_REGULARISATION)
+    return _spread(concept, limit - len(others)) + others
+
+
+def _spread(items: Sequence[Item], limit: int) -> list[Item]:
+    """One item of every shape, then of every concept, while there is room. The rest are spread evenly."""
     shapes = {(item.bucket, item.frames): index for index, item in enumerate(items)}
-    chosen = set(list(shapes.values())[:limit])
+    concepts = {item.subset: index for index, item in enumerate(items)}
+    chosen = set(list(dict.fromkeys([*shapes.values(), *concepts.values()]))[:limit])
     others = [index for index in range(len(items)) if index not in chosen]
     room = min(limit - len(chosen), len(others))
     chosen.update(others[step * len(others) // room] for step in range(room))

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from ..files import write_bytes
+from .types import CHART_MARK, MARK, PICTURE_MARK
 
 _INK, _FAINT, _GAP = "#222222", "#e4e4e4", 8
 
@@ -28,8 +29,10 @@ def to_image(frame: Any) -> Image.Image:
 
 
 def save_png(path: Path, image: Image.Image) -> None:
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG")
+    """Marked as ours, so that it does not join a dataset by accident."""
+    buffer, text = io.BytesIO(), PngImagePlugin.PngInfo()
+    text.add_text(MARK, image.info.get(MARK, PICTURE_MARK))
+    image.save(buffer, "PNG", pnginfo=text)
     write_bytes(path, buffer.getvalue(), durable=False)
 
 
@@ -49,7 +52,7 @@ def labelled_rows(rows: Sequence[tuple[str, Sequence[Image.Image]]], height: int
             sheet.paste(picture, (left, top + (22 if label else 0)))
             left += picture.width + _GAP
         top += row_height
-    return sheet
+    return _as_chart(sheet)
 
 
 def chart(title: str, x_label: str, series: Sequence[Series], size: tuple[int, int] = (640, 320)) -> Image.Image:
@@ -81,7 +84,12 @@ def chart(title: str, x_label: str, series: Sequence[Series], size: tuple[int, i
         pen.line([(legend, 62), (legend + 26, 62)], line.colour, 6)
         pen.text((legend + 34, 62), line.label, _INK, font, anchor="lm")
         legend += 64 + font.getlength(line.label)
-    return image.reduce(2)
+    return _as_chart(image.reduce(2))
+
+
+def _as_chart(image: Image.Image) -> Image.Image:
+    image.info[MARK] = CHART_MARK
+    return image
 
 
 def _ticks(values: Sequence[float]) -> list[float]:

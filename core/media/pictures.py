@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageFile
 
 from .limits import MAX_PIXELS, Unusable
+from .types import MARK
 
 # Named, so that a disguised file cannot reach a plug-in that starts another program, as EPS does.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JXL", "HEIF")
@@ -47,6 +48,7 @@ class Picture:
         self._image = image
         self._file = file
         self.pixels = check_area(*image.size)
+        self.mark = str(image.info.get(MARK, ""))[:16]
         self.remarks: set[str] = set()
 
     @property

@@ -1,6 +1,7 @@
 """Finding out what a media file holds, by hashing it and decoding all of it."""
 
 import hashlib
+import os
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import clips, pictures
-from .limits import MAX_CLIP_FRAMES, Unusable
+from .limits import MAX_CLIP_BYTES, MAX_CLIP_FRAMES, MAX_PICTURE_BYTES, Unusable, check_bytes
 from .types import CLIP_SUFFIXES, MICROSECONDS, suffix_of
 
 _LARGE_PICTURE = 32_000_000
@@ -32,6 +33,8 @@ class Probe(NamedTuple):
     times: Sequence[int] = ()
     """As in `clips.Survey`. Empty for a still."""
     keyframes: Sequence[Sequence[int]] = ()
+    mark: str = ""
+    """What Framekiln wrote this as, if it did."""
 
 
 class Prober:
@@ -46,6 +49,9 @@ class Prober:
             head = file.read(16)
         if not head:
             raise Unusable("empty file: it has 0 bytes")
+        picture = _PICTURE_SIGNATURE.match(head) or _NEEDS_PLUG_IN.match(head)
+        clip = not picture and (suffix_of(path) in CLIP_SUFFIXES or _CLIP_SIGNATURE.match(head))
+        check_bytes(os.path.getsize(path), MAX_CLIP_BYTES if clip else MAX_PICTURE_BYTES)
         try:
             return self._picture(path, checkpoint)
         except pictures.NotAPicture as error:
@@ -53,7 +59,7 @@ class Prober:
                 raise Unusable("unsupported format: Pillow cannot open this HEIC, AVIF or JPEG XL file") from error
             if _PICTURE_SIGNATURE.match(head):
                 raise Unusable("damaged or cut off: its header is incomplete") from error
-            if suffix_of(path) not in CLIP_SUFFIXES and not _CLIP_SIGNATURE.match(head):
+            if not clip:
                 raise
         if not self._motion:
             raise Unusable(NO_CLIPS)
@@ -74,7 +80,8 @@ class Prober:
                 raise Unusable("blank: every pixel is transparent")
             if animated and not times:
                 picture.remarks.add("Animation, of which only the first frame is used")
-            return Probe(digest_of(path, checkpoint), *first.size, transparent, sorted(picture.remarks), times)
+            digest = digest_of(path, checkpoint)
+            return Probe(digest, *first.size, transparent, sorted(picture.remarks), times, mark=picture.mark)
 
 
 def _frame_times(picture: pictures.Picture, checkpoint: Callable[[], None]) -> list[int]:

@@ -5,6 +5,11 @@ Size = tuple[int, int]
 
 MICROSECONDS = 1_000_000
 
+MARK = "Framekiln"
+"""The PNG text by which a dataset knows our outputs. Its value is one of the next two."""
+CHART_MARK = "chart"
+PICTURE_MARK = "picture"
+
 PICTURE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl", ".gif"),
     *(".apng", ".jfif", ".jpe", ".tif", ".tiff", ".heic", ".heif"),

@@ -1,6 +1,7 @@
 """How to build a cache."""
 
 import hashlib
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,5 +27,6 @@ class CacheSettings:
 
 def default_name(source: Path) -> str:
     """A folder name per dataset, so that pruning one cache spares the others."""
-    label = re.sub(r"[^\w-]+", "_", source.resolve().stem)[:40]
-    return f"{label}-{hashlib.sha256(bytes(source.resolve())).hexdigest()[:8]}"
+    real = Path(os.path.realpath(source))  # Path.resolve raises at a loop of links.
+    label = re.sub(r"[^\w-]+", "_", real.stem)[:40]
+    return f"{label}-{hashlib.sha256(bytes(real)).hexdigest()[:8]}"

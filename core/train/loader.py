@@ -5,7 +5,7 @@ import math
 import random
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,7 +42,7 @@ class BatchLoader:
             raise KilnError(f"Every item of {cache.dataset.options.source} is held out: lower the validation split.")
         self.pinned = settings.pin_memory and device.type == "cuda"
         self.batches_per_epoch = steps_per_epoch([entry.item for entry in self.training])
-        self._plan: tuple[int, list[list[int]]] = (-1, [])
+        self._plan: tuple[int, Sequence[list[int]]] = (-1, [])
         self._lock = threading.Lock()
 
     def draw(self, position: int) -> SeededBatch:

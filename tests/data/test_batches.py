@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 from pathlib import Path
 
@@ -33,3 +34,16 @@ def test_the_order_depends_on_seed_and_epoch_alone():
     plans = [plan_batches(items, seed, epoch) for seed, epoch in ((0, 0), (0, 1), (1, 0), (0, 0))]
     assert plans[0] == plans[3]
     assert len({frozenset(map(frozenset, plan)) for plan in plans}) == 3
+
+
+@given(st.lists(ITEMS, max_size=20), st.integers(), st.integers(0, 9))
+def test_the_order_is_the_one_that_saved_runs_were_started_with(items, seed, epoch):
+    """Each group's samples, then all batches, sorted by Python's own random numbers."""
+    draw, groups, batches = random.Random(f"{seed}:{epoch}").random, {}, []
+    for index, each in enumerate(items):
+        groups.setdefault((each.group, each.bucket, each.frames), []).extend([index] * each.repeats)
+    for samples in groups.values():
+        samples.sort(key=lambda _: draw())
+        size = items[samples[0]].batch_size
+        batches += [samples[start : start + size] for start in range(0, len(samples), size)]
+    assert plan_batches(items, seed, epoch) == sorted(batches, key=lambda _: draw())

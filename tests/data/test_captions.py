@@ -18,7 +18,7 @@ SYNTAX = st.lists(st.sampled_from([*"{}|,\n ab", "|||", ";;;", "ohwx"]), max_siz
 
 @given(LINES, st.sampled_from(MARKED), st.sampled_from(["\n", "\r\n", "\r"]))
 def test_marked_encodings_and_line_ends_give_the_same_text(lines, encoding, end):
-    assert decode_text(("\ufeff" + end.join(lines)).encode(encoding)) == ("\n".join(lines), "")
+    assert decode_text(("\ufeff" + end.join(lines)).encode(encoding)) == ("\n".join(lines).rstrip("\n"), "")
 
 
 @given(st.binary(max_size=64))
@@ -31,10 +31,14 @@ def test_any_bytes_are_clean_text_or_refused(data):
     ("text", "encoding", "guess"),
     [
         ("the painter’s café, déjà vu, Größe", "cp1252", "Windows-1252"),
-        ("赤いマフラーの少女", "cp932", "Shift-JIS"),
-        ("红色围巾的女孩", "gbk", "GB 2312"),
-        ("red scarf, naïve", "utf-16-le", "UTF-16"),
-        ("red scarf, naïve", "utf-16-be", "UTF-16"),
+        ("a woman’s hat", "cp1252", "Windows-1252"),
+        ("赤いマフラーの少女", "cp932", "CP932"),
+        ("红色围巾的女孩", "gbk", "GB18030"),
+        ("девушка в красном шарфе", "cp1251", "Windows-1251"),
+        ("紅色圍巾的女孩坐在長椅上", "big5", "Big5"),
+        ("빨간 목도리를 한 소녀", "euc-kr", "CP949"),
+        ("red scarf, naïve", "utf-16-le", "utf-16"),
+        ("red scarf, naïve", "utf-16-be", "utf-16"),
     ],
 )
 def test_undeclared_encodings_are_guessed_and_named(studio, text, encoding, guess):
@@ -43,10 +47,25 @@ def test_undeclared_encodings_are_guessed_and_named(studio, text, encoding, gues
     assert dataset.items[0].caption == text and studio.warned(dataset, guess, "a.png")
 
 
-def test_captions_are_literal_and_keep_every_line(studio):
-    studio.picture("a.png", " (toy:1.2), {a|b},,x \\(y\\)\r\nsecond line\r\n".encode("utf-16"))
+@pytest.mark.parametrize("end", ["\0", "\0\r\n", "\n" + "\0" * 500, "\x1a"], ids=range(4))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ["mira", "mira, café, 猫"])
+def test_padding_after_a_caption_is_dropped(studio, text, encoding, end):
+    studio.picture("a.png", (text + end).encode(encoding))
     dataset = studio.load()
-    assert dataset.items[0].variants == ("(toy:1.2), {a|b},,x \\(y\\)\nsecond line",) and not dataset.warnings
+    assert dataset.items[0].caption == text and not dataset.warnings
+
+
+def test_a_caption_cut_within_a_letter_keeps_the_rest_and_is_named(studio):
+    studio.picture("a.png", "café, 猫".encode()[:-1])
+    dataset = studio.load()
+    assert dataset.items[0].caption.startswith("café, ") and studio.warned(dataset, "lost", "a.png")
+
+
+def test_captions_are_literal_and_keep_every_line(studio):
+    studio.picture("a.png", " (toy:1.2), {a|b},,x \\y\r\nsecond line\r\n".encode("utf-16"))
+    dataset = studio.load()
+    assert dataset.items[0].variants == ("(toy:1.2), {a|b},,x \\y\nsecond line",) and not dataset.warnings
 
 
 @given(TAGS, st.integers(0, 4), st.integers())
@@ -57,11 +76,11 @@ def test_shuffling_keeps_every_tag_and_the_kept_ones_in_place(tags, keep, seed):
 
 
 @given(SYNTAX, SYNTAX, st.booleans(), st.booleans(), st.floats(0, 1), st.integers(0, 3), st.integers(1, MAX_VARIANTS))
-def test_the_trigger_leads_every_variant_of_any_caption(text, prefix, shuffle, wildcards, dropout, keep, count):
-    rule = CaptionRule("ohwx", prefix, "", shuffle, keep, dropout, wildcards, ",", "|||", ";;;", count)
+def test_the_trigger_is_in_every_variant_of_any_caption(text, prefix, shuffle, wildcards, dropout, keep, count):
+    rule = CaptionRule("ohwx", prefix, "", shuffle, keep, dropout, wildcards, False, ",", "|||", ";;;", count)
     drawn = variants(text, rule)
     assert 1 <= len(drawn) <= MAX_VARIANTS and drawn == variants(text, rule)
-    assert all(caption.startswith("ohwx") for caption in (*drawn, compose(text, rule)))
+    assert all("ohwx" in caption for caption in (*drawn, compose(text, rule)))
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ def test_exports_neither_replace_nor_join_the_dataset(studio, dataset):
         with pytest.raises(KilnError, match="holds files of the dataset"):
             export(dataset, folder)
     export(dataset, studio.root / "preview")
-    assert studio.load(video=True, batch_size=4, frame_extraction="chunk") == dataset
+    again = studio.load(video=True, batch_size=4, frame_extraction="chunk")
+    assert again.items == dataset.items and studio.reasons(again)["preview"] == "Framekiln's own"
 
 
 def test_the_sheet_shows_the_real_crops_of_every_bucket(studio):

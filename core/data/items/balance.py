@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..notes import Notes
+from ..notes import NOT_NEEDED, Notes
 from ..types import Item
 
 Split = tuple[float, int]
@@ -66,5 +66,5 @@ def match_regularisation(items: Sequence[Item], notes: Notes) -> list[Item]:
         elif repeats[index]:
             matched.append(replace(item, repeats=repeats[index]))
         else:
-            notes.skip(item.path, "not needed: its dataset has more regularisation pictures than training samples")
+            notes.skip(item.path, f"{NOT_NEEDED}: its dataset has more regularisation pictures than training samples")
     return matched

@@ -11,10 +11,11 @@ from typing import Any
 from ...media.clips import too_long
 from ...media.limits import MAX_CLIP_FRAMES, Unusable
 from ...media.probe import NO_CLIPS, Probe
-from ...media.types import MICROSECONDS, Size
+from ...media.types import MICROSECONDS, Size, suffix_of
 from ...report import printable
 from ..limits import MAX_CAPTION_BYTES, MAX_VARIANTS, MAX_WINDOW_PIXELS, MIN_SIDE
 from ..notes import Notes, counted
+from ..sources.metadata import CAPTION_ADVICE, json_caption
 from ..sources.scan import File
 from ..sources.subsets import SourceEntry, Subset
 from ..types import Clip, Item, Mask
@@ -67,19 +68,19 @@ class ItemMaker:
         size = (probe.width, probe.height)
         placement = self._place(size)
         mask = self._mask(entry, probe)
-        text, remarks = self._caption(entry)
+        text, rule, remarks = self._caption(entry)
         item = Item(
             path=Path(path),
             digest=probe.digest,
             size=size,
             bucket=placement.bucket,
-            caption=captions.compose(text, self._rules.captions),
-            variants=captions.variants(text, self._rules.captions),
-            repeats=settings["num_repeats"],
+            caption=captions.compose(text, rule),
+            variants=captions.variants(text, rule),
+            repeats=entry.repeats or settings["num_repeats"],
             batch_size=settings["batch_size"],
             group=self._subset.group,
             subset=printable(self._subset.name),
-            loss_weight=settings["prior_loss_weight"] if settings["is_reg"] else 1.0,
+            loss_weight=settings["loss_weight"] * (settings["prior_loss_weight"] if settings["is_reg"] else 1.0),
             flip=settings["flip_aug"],
             caption_dropout=self._subset.settings.get("caption_dropout_rate"),
             caption_dropout_every=settings["caption_dropout_every_n_epochs"],
@@ -133,34 +134,64 @@ class ItemMaker:
             mask = Probe(*_fields(self._contents.pictures, entry.mask, "bad mask"))
             if abs(mask.width * probe.height / (mask.height * probe.width) - 1) > _MASK_ASPECT_TOLERANCE:
                 raise Unusable(f"bad mask: {mask.width}x{mask.height} does not fit {probe.width}x{probe.height}")
+            if "-masklabel" in Path(entry.mask.path).name.lower():
+                self._notes.name(
+                    "The -masklabel files weigh the loss, where white counts, in", Path(entry.mask.path).parent
+                )
             return Mask(Path(entry.mask.path), mask.digest, alpha=False)
         if self._rules.settings["alpha_mask"] and probe.transparent and not probe.times:
             return Mask(Path(entry.media.path), probe.digest, alpha=True)
         return None
 
-    def _caption(self, entry: SourceEntry) -> tuple[str, list[str]]:
-        """The text to train on, and what to say about it."""
-        text, remarks = entry.caption, []
-        if entry.caption_file:
-            text, guess = _fields(self._contents.captions, entry.caption_file, "bad caption")
-            if guess:
-                remarks.append(f"Caption is not UTF-8 and was read as {guess}; check it and save it as UTF-8")
-        elif text and len(text.encode()) > MAX_CAPTION_BYTES:
-            raise Unusable(f"bad caption: over {MAX_CAPTION_BYTES:,} bytes")
-
-        if text is None:
-            text = self._rules.settings["class_tokens"] or ""
-            if not (text and self._rules.settings["is_reg"]):
+    def _caption(self, entry: SourceEntry) -> tuple[str, captions.CaptionRule, list[str]]:
+        """The text to train on, how to vary it, and what to say about it."""
+        settings, rule = self._rules.settings, self._rules.captions
+        text, alternatives, remarks = self._written(entry)
+        if alternatives:
+            rule = replace(rule, alternatives=True)
+        if text is None or (settings["default_caption"] and not text.strip()):
+            text = settings["default_caption"] or settings["class_tokens"] or ""
+            if not (text and settings["is_reg"]):
                 remarks.append(f"No caption, so {text!r} is used" if text else "No caption")
         elif not text.strip():
             remarks.append("Blank caption")
         text = text.strip()
-        if self._rules.captions.wildcards:
+
+        if "\ufffd" in text:
+            remarks.append("Caption with a letter that was lost in saving (U+FFFD)")
+        if captions.unescaped(text) != text:
+            self._notes.warn("Escaped brackets such as \\( are trained without the backslash, as a prompt is read.")
+        if not rule.trigger and captions.has_placeholder(rule.prefix + text + rule.suffix):
+            cause = "regularisation pictures get no trigger word" if settings["is_reg"] else "no trigger word is set"
+            remarks.append(f"[trigger] or [name] is taken out of the caption, as {cause}")
+        if rule.chooses_line:
             if len(captions.choices(text)) > MAX_VARIANTS:
                 remarks.append(f"Caption cut to its first {MAX_VARIANTS} lines")
         elif "\n" in text and self._subset.dialect == "sd":
             remarks.append("Caption of several lines, used whole where sd-scripts reads only the first")
-        return text, remarks
+        return text, rule, remarks
+
+    def _written(self, entry: SourceEntry) -> tuple[str | None, bool, list[str]]:
+        """The caption as the user wrote it, whether its lines are alternatives, and remarks."""
+        file, rule = entry.caption_file, self._rules.captions
+        if not file:
+            if entry.caption and len(entry.caption.encode()) > MAX_CAPTION_BYTES:
+                raise Unusable(f"bad caption: over {MAX_CAPTION_BYTES:,} bytes")
+            return entry.caption, entry.alternatives, []
+        is_json = suffix_of(file.path) == ".json"
+        asked_for = not is_json or suffix_of(self._rules.settings["caption_extension"] or "") == ".json"
+        if not asked_for and isinstance(problem := self._contents.captions[file.path], str):
+            self._notes.unread(f"JSON file that is {problem.partition(':')[0]}", "write a .txt file", file.path)
+            return None, False, []
+        text, guess = _fields(self._contents.captions, file, "bad caption")
+        remarks = [f"Caption is not UTF-8 and was read as {guess}; check it and save it as UTF-8"] if guess else []
+        if is_json and (caption := json_caption(text)).text is not None:
+            self._notes.name("Captions are read from the JSON files in", Path(file.path).parent)
+            return caption.joined(rule.separator, rule.wildcards), caption.alternatives, remarks
+        if not asked_for:
+            self._notes.unread("JSON file that is damaged or holds no caption", CAPTION_ADVICE, file.path)
+            return None, False, []
+        return text, entry.alternatives, remarks
 
     def _timeline(self, item: Item, probe: Probe) -> tuple[int, ...]:
         found, seconds = len(probe.times) - 1, probe.times[-1] / MICROSECONDS
@@ -185,6 +216,8 @@ class ItemMaker:
                 advice = f", as only {available} frames are read with source_fps = {source_fps:g}; remove that key"
 
         windows = rule.windows(available)
+        if longest_only := self._rules.settings["longest_window"]:
+            windows = [window for window in windows if window[1] == windows[-1][1]]
         longest = windows[-1][1] if windows else 0
         if longest * math.prod(item.bucket) > MAX_WINDOW_PIXELS:
             raise Unusable(f"too large: {longest} frames of {item.bucket[0]}x{item.bucket[1]} in one window")
@@ -192,7 +225,7 @@ class ItemMaker:
         if not windows:
             counts = f"{counted(found, 'frame')} found, {len(timeline)} at {self._fps} fps, {rule.needed} needed"
             raise Unusable(f"too short: {counts}{advice}")
-        if rule.extraction != "full" and longest < rule.longest:
+        if rule.extraction != "full" and longest < rule.longest and not longest_only:
             self._notes.name(f"Too short for the windows of {rule.longest} frames{advice}", item.path)
 
         keyframes = [None, *((number, stamp) for number, stamp in probe.keyframes)]

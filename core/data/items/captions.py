@@ -10,6 +10,11 @@ from ..batches import shuffled
 from ..limits import MAX_VARIANTS
 
 _WILDCARD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+# Taggers escape brackets for use in a prompt, and a prompt loses the backslash before it is encoded.
+_ESCAPED_BRACKET = re.compile(r"(?<!\\)\\+([][()])")
+_PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]", re.IGNORECASE)
+# What goes on with a word. Chinese, Japanese and Korean join words without a space.
+_WORD_PART = r"[^\W\u3040-\u9fff\uac00-\ud7af]|-"
 
 
 @dataclass(frozen=True)
@@ -21,11 +26,17 @@ class CaptionRule:
     keep: int = 0
     tag_dropout: float = 0.0
     wildcards: bool = False
+    alternatives: bool = False
+    """One line is chosen, as with wildcards, but braces are text."""
     separator: str = ","
     keep_separator: str = ""
     secondary_separator: str = ""
     variants: int = 8
     seed: int = 0
+
+    @property
+    def chooses_line(self) -> bool:
+        return self.wildcards or self.alternatives
 
     @property
     def varies_tags(self) -> bool:
@@ -39,10 +50,10 @@ def compose(text: str, rule: CaptionRule) -> str:
 
 def variants(text: str, rule: CaptionRule) -> tuple[str, ...]:
     """Captions to draw from uniformly. They depend on the text and the rule alone, so renaming a file keeps them."""
-    if not (rule.wildcards or rule.varies_tags):
+    if not (rule.chooses_line or rule.varies_tags):
         return (compose(text, rule),)
     rng = random.Random(f"{rule.seed}:{text}")
-    lines = choices(text)[:MAX_VARIANTS] if rule.wildcards else [text]
+    lines = choices(text)[:MAX_VARIANTS] if rule.chooses_line else [text]
     rounds = min(math.ceil(rule.variants / len(lines)), MAX_VARIANTS // len(lines))
     drawn: Counter[str] = Counter()
     for line in lines:
@@ -58,8 +69,24 @@ def choices(text: str) -> list[str]:
     return [line.strip() for line in text.split("\n") if line.strip()] or [""]
 
 
+def unescaped(text: str) -> str:
+    return _ESCAPED_BRACKET.sub(r"\1", text)
+
+
+def has_placeholder(text: str) -> bool:
+    """Whether ai-toolkit would put its trigger word somewhere in `text`."""
+    return bool(_PLACEHOLDER.search(text))
+
+
 def _affix(text: str, rule: CaptionRule) -> str:
-    return " ".join(part for part in (rule.prefix, text, rule.suffix) if part).strip()
+    text = unescaped(" ".join(part for part in (rule.prefix, text, rule.suffix) if part)).strip()
+    if rule.trigger:
+        return _PLACEHOLDER.sub(lambda _: rule.trigger, text)
+    if not has_placeholder(text):
+        return text
+    # The blank or comma that set it off goes with it.
+    tags = (" ".join(filter(None, tag.split(" "))) for tag in _PLACEHOLDER.sub("", text).split(","))
+    return ", ".join(filter(None, tags))
 
 
 def _expand(text: str, count: int, rng: random.Random) -> list[str]:
@@ -77,18 +104,21 @@ def _expand(text: str, count: int, rng: random.Random) -> list[str]:
 
 
 def _finish(text: str, rule: CaptionRule, rng: random.Random | None) -> str:
-    if rng is not None and rule.varies_tags:
+    varied = rng is not None and rule.varies_tags
+    lifted = False
+    if varied or (rule.keep_separator and rule.keep_separator in text):
         head, loose, tail = _split(text, rule)
-        if rule.shuffle:
+        # A tag that is the trigger word moves to the front, where it is not dropped.
+        lifted = rule.trigger in loose
+        loose = [tag for tag in loose if tag != rule.trigger]
+        if rng is not None and rule.shuffle:
             loose = shuffled(loose, rng)
-        if rule.tag_dropout:
+        if rng is not None and rule.tag_dropout:
             loose = [tag for tag in loose if rng.random() >= rule.tag_dropout]
         text = ", ".join(head + loose + tail)
-    elif rule.keep_separator and rule.keep_separator in text:
-        text = ", ".join(tag for part in _split(text, rule) for tag in part)
     if rule.secondary_separator:
         text = text.replace(rule.secondary_separator, rule.separator)
-    if not rule.trigger or _leads(rule.trigger, text):
+    if not rule.trigger or _leads(rule.trigger, text) or (not lifted and _mentions(rule.trigger, text)):
         return text
     return f"{rule.trigger}, {text}" if text else rule.trigger
 
@@ -104,7 +134,7 @@ def _split(text: str, rule: CaptionRule) -> tuple[list[str], list[str], list[str
         tags = _tags(text, rule)
         keep = rule.keep or int(bool(rule.trigger and tags and _leads(rule.trigger, tags[0])))
         head, loose, tail = tags[:keep], tags[keep:], []
-    return head, [tag for tag in loose if tag != rule.trigger], tail
+    return head, loose, tail
 
 
 def _tags(text: str, rule: CaptionRule) -> list[str]:
@@ -114,3 +144,8 @@ def _tags(text: str, rule: CaptionRule) -> list[str]:
 def _leads(trigger: str, text: str) -> bool:
     """Whether `text` opens with `trigger` as a whole word."""
     return text.startswith(trigger) and text[len(trigger) : len(trigger) + 1] in ("", ",", ".", " ", "\n")
+
+
+def _mentions(trigger: str, text: str) -> bool:
+    """Whether `text` has `trigger` anywhere as a whole word."""
+    return trigger in text and bool(re.search(f"(?<!{_WORD_PART}){re.escape(trigger)}(?!{_WORD_PART})", text))

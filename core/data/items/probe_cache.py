@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+import chardet
 import PIL
 
 from ...errors import KilnError
@@ -18,9 +19,9 @@ from ...progress import Progress
 from ...threads import for_each
 from ..sources.scan import File, wait_for_clock
 
-FORMAT = 1
+FORMAT = 3
 # What decodes, and to how many frames, can change with the decoders.
-_VERSION = f"{FORMAT} pillow {PIL.__version__} av {av.__version__}"
+_VERSION = f"{FORMAT} pillow {PIL.__version__} av {av.__version__} chardet {chardet.__version__}"
 
 Reader = Callable[[str, Callable[[], None]], tuple[Any, ...]]
 

@@ -14,7 +14,7 @@ from ..notes import Notes
 from ..sources.schema import DEFAULTS, KEYS, whole
 from ..sources.subsets import Subset
 from .buckets import BucketRule
-from .captions import CaptionRule
+from .captions import CaptionRule, unescaped
 from .frames import WindowRule
 
 _OPTION_KEYS = {
@@ -83,13 +83,19 @@ def rules_for(subset: Subset, options: DatasetOptions, spec: MediaSpec, notes: N
         if subset.dialect == "musubi" and "target_frames" not in given and windows.extraction != "full":
             notes.name("No target_frames, so single frames are trained on, as in musubi-tuner", subset.name)
     buckets = _bucket_rule(subset, settings, spec, options, notes)
-    return Rules(settings, buckets, _caption_rule(settings, options), windows)
+    return Rules(settings, buckets, _caption_rule(settings, options, notes), windows)
 
 
-def _caption_rule(settings: Mapping[str, Any], options: DatasetOptions) -> CaptionRule:
+def _caption_rule(settings: Mapping[str, Any], options: DatasetOptions, notes: Notes) -> CaptionRule:
+    asked, own = (
+        unescaped(printable(word)).strip().strip(",").strip()
+        for word in (options.trigger_word, settings["trigger_word"])
+    )
+    if own and asked and own != asked:
+        notes.warn(f"The config's trigger word {own!r} is used instead of {asked!r}: remove it there to change that.")
     return CaptionRule(
         # Regularisation pictures show the class without the concept.
-        trigger="" if settings["is_reg"] else printable(options.trigger_word).strip().strip(",").strip(),
+        trigger="" if settings["is_reg"] else own or asked,
         prefix=settings["caption_prefix"] or "",
         suffix=settings["caption_suffix"] or "",
         shuffle=settings["shuffle_caption"],
@@ -124,7 +130,7 @@ def _bucket_rule(
 ) -> BucketRule:
     width, height = resolution = settings["resolution"]
     # musubi-tuner puts clips in buckets whatever its config says.
-    always = subset.dialect == "plain" or subset.media == "clips"
+    always = (subset.dialect == "plain" and subset.settings.get("enable_bucket", True)) or subset.media == "clips"
     enabled = always or settings["enable_bucket"]
     no_upscale = settings["bucket_no_upscale"] and not always
     if subset.media == "clips" and (settings["bucket_no_upscale"] or subset.settings.get("enable_bucket") is False):

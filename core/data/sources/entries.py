@@ -5,41 +5,53 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...errors import KilnError
-from ...media.types import PICTURE_SUFFIXES
 from ..limits import MAX_CONFIG_BYTES, MAX_METADATA_BYTES
 from ..notes import Notes
+from .companions import picture_named_as
 from .config import Section, resolve
-from .documents import parse_toml, read_document
-from .folders import folder_entries, walk
+from .documents import parse_toml, parse_yaml, read_document
+from .folders import read_folders
+from .layout import folder_subsets
 from .locate import Locator, is_foreign
-from .metadata import RowFinder, caption_of, parse_metadata, rows_of
-from .scan import Scanner, stem_of
+from .metadata import METADATA_SUFFIXES, listed_entries, parse_metadata
+from .scan import Scanner
 from .schema import MUSUBI_SOURCES
 from .subsets import SourceEntry, Subset
+from .trainers.recognise import other_trainers_subsets
 
-_DOCUMENT_SUFFIXES = (".toml", ".json", ".jsonl")
+_YAML_SUFFIXES = (".yaml", ".yml")
 
 
 def discover(source: Path, scanner: Scanner, notes: Notes) -> list[Subset]:
     """`source` has been through the roots."""
     if os.path.isdir(source):
-        return walk(source, scanner, notes)
+        return folder_subsets(source, scanner, notes)
+    if os.path.islink(source):
+        raise KilnError(f"{source} is a link that leads back to itself: give the real path.")
     if not os.path.exists(source):
         raise KilnError(f"{source} does not exist: name a folder of pictures or clips, or a dataset config.")
     suffix = source.suffix.lower()
-    if suffix not in _DOCUMENT_SUFFIXES:
-        raise KilnError(f"{source} is not a folder or a .toml, .json or .jsonl file: name one of those.")
+    if suffix not in (".toml", *_YAML_SUFFIXES, *METADATA_SUFFIXES):
+        raise KilnError(f"{source} is not a folder or a .toml, .yaml, .json, .jsonl or .csv file: name one of those.")
 
-    reader = _SourceReader(source, scanner, notes)
-    if suffix == ".toml":
-        return reader.config(parse_toml(read_document(source, MAX_CONFIG_BYTES, scanner, notes), source))
-    text = read_document(source, MAX_METADATA_BYTES, scanner, notes)
-    document = parse_metadata(text, source, notes)
-    if not _is_config(document):
-        return [Subset(source.stem, reader.listed(document, source, [source.parent], {}))]
+    text = read_document(
+        source, MAX_METADATA_BYTES if suffix in METADATA_SUFFIXES else MAX_CONFIG_BYTES, scanner, notes
+    )
+    if suffix in METADATA_SUFFIXES:
+        document = parse_metadata(text, source, notes)
+    else:
+        document = parse_toml(text, source) if suffix == ".toml" else parse_yaml(text, source, notes)
+    if (subsets := other_trainers_subsets(document, source, scanner, notes)) is not None:
+        return subsets
+    if suffix in _YAML_SUFFIXES:
+        raise KilnError(
+            f"{source} is not an ai-toolkit job, the one kind of YAML that is read: give the folder instead."
+        )
+    if suffix != ".toml" and not _is_config(document):
+        return [Subset(source.stem, listed_entries(document, source, [source.parent], {}, scanner, notes))]
     if len(text) > MAX_CONFIG_BYTES:
         raise KilnError(f"{source} is over {MAX_CONFIG_BYTES:,} bytes, the limit for a config: shorten it.")
-    return reader.config(document)
+    return _SourceReader(source, scanner, notes).config(document)
 
 
 def _is_config(document: Any) -> bool:
@@ -51,6 +63,8 @@ def _is_config(document: Any) -> bool:
 
 
 class _SourceReader:
+    """For the configs of sd-scripts and musubi-tuner."""
+
     def __init__(self, source: Path, scanner: Scanner, notes: Notes) -> None:
         self._source = source
         self._scanner = scanner
@@ -70,15 +84,6 @@ class _SourceReader:
                 subsets.append(self._subset(section, key, origin))
         return subsets
 
-    def listed(self, document: Any, path: Path, bases: list[Path], settings: dict[str, Any]) -> list[SourceEntry]:
-        """The entries of a metadata file."""
-        finder = RowFinder(Locator(path, bases, self._scanner.roots, self._notes), self._scanner, self._notes)
-        separator, wildcards = settings.get("caption_separator") or ",", settings.get("enable_wildcard", False)
-        entries = (
-            finder.entry(row, caption_of(row, separator, wildcards)) for row in rows_of(document, path, self._notes)
-        )
-        return [entry for entry in entries if entry]
-
     def _subset(self, section: Section, key: str, origin: Path) -> Subset:
         settings = section.settings
         if key.endswith("_file"):
@@ -86,14 +91,15 @@ class _SourceReader:
             if settings.get("image_dir"):
                 bases.insert(0, self._locator.require("image_dir", settings["image_dir"], folder=True))
             text = read_document(origin, MAX_METADATA_BYTES, self._scanner, self._notes)
-            entries = self.listed(parse_metadata(text, origin, self._notes), origin, bases, settings)
+            document = parse_metadata(text, origin, self._notes)
+            entries = listed_entries(document, origin, bases, settings, self._scanner, self._notes)
             name = bases[0].name if settings.get("image_dir") else origin.stem
         else:
-            listing = self._scanner.listing(origin)
             suffix = settings.get("caption_extension", ".caption" if section.dialect == "sd" else "")
-            entries = folder_entries(listing, suffix, self._scanner, self._notes)
+            [folder] = read_folders(origin, self._scanner, self._notes, caption_suffix=suffix, nested=False)
+            entries = folder.entries
             name = origin.name
-            if not entries and listing.folders:
+            if not entries and folder.listing.folders:
                 raise KilnError(
                     f"{origin}, the {key} in {self._source}, holds only folders, which a config does not search: "
                     "name each of them, or use the folder itself as the source."
@@ -115,11 +121,7 @@ class _SourceReader:
             self._notes.warn("alpha_mask is ignored where conditioning_data_dir gives the masks.")
         masked = []
         for entry in entries:
-            name = os.path.basename(entry.media.path)
-            found = listing.find(
-                [name, *(base + suffix for base in (stem_of(name), name) for suffix in PICTURE_SUFFIXES)]
-            )
-            if found:
+            if found := picture_named_as(listing, os.path.basename(entry.media.path)):
                 masked.append(entry._replace(mask=self._scanner.file(listing, found)))
             else:
                 self._notes.skip(entry.media.path, f"no mask: {folder} has no picture of this name")

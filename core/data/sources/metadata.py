@@ -1,9 +1,14 @@
-"""Metadata files: JSON or JSONL lists of pictures and clips with their captions."""
+"""Metadata files: JSON, JSONL or CSV lists of pictures and clips with their captions."""
 
+import json
 import os
+import re
 import reprlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from natsort import natsorted
 
 from ...errors import KilnError
 from ...media.limits import MAX_CLIP_FRAMES
@@ -12,28 +17,53 @@ from ...paths import MAX_PATH_LENGTH
 from ...report import printable
 from ..notes import Notes
 from .config import suggestion
-from .documents import parse_json
+from .documents import parse_csv, parse_json
 from .locate import Locator, Place
-from .scan import File, Listing, Scanner, natural_order
+from .scan import File, Listing, Scanner
 from .subsets import SourceEntry
 
-_PATH_FIELDS = ("image_path", "video_path", "file_name")
-_CAPTION_FIELDS = ("caption", "text")
+METADATA_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv")
+
+_PLAIN_PATH_FIELDS = ("image_path", "video_path", "file_name")
+_PATH_FIELDS = (
+    *_PLAIN_PATH_FIELDS,
+    *("image_file_name", "video_file_name", "image", "video", "image_file", "video_file"),
+    *("filename", "file_path", "filepath", "media_path", "file", "path"),
+)
+_CAPTION_FIELDS = ("caption", "text", "prompt", "captions")
 _FIELDS = (*_PATH_FIELDS, *_CAPTION_FIELDS, "tags")
 # Sizes are read from the files themselves.
 _REDUNDANT_FIELDS = ("image_size", "train_resolution")
+CAPTION_ADVICE = "call the field caption, text, prompt or tags"
+
+
+class Caption(NamedTuple):
+    text: str | None
+    """None if there is neither caption nor tags."""
+    tags: str = ""
+    alternatives: bool = False
+    """Each line of `text` is a caption."""
+
+    def joined(self, separator: str, wildcards: bool) -> str | None:
+        """Tags follow the caption, or each of its lines where only one line is chosen."""
+        if not (self.text and self.tags):
+            return self.tags or self.text
+        if not (wildcards or self.alternatives):
+            return f"{self.text}{separator} {self.tags}"
+        tags = self.tags.replace("\n", f"{separator} ")
+        return "\n".join(f"{line}{separator} {tags}" for line in self.text.split("\n") if line.strip())
 
 
 class Row(NamedTuple):
     path: str
-    caption: str | None
-    """None if the row has neither caption nor tags."""
-    tags: str = ""
+    caption: Caption
     video: bool = False
 
 
 def parse_metadata(text: str, path: Path, notes: Notes) -> Any:
-    """The file's JSON value, or the list of its lines' values if each line holds one."""
+    """The file's JSON value, or the list of its lines' values if each line holds one, as in CSV."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return parse_csv(text, path, lambda name: _field(name) in _PATH_FIELDS)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     first = lines[0][1].strip() if lines else ""
     by_lines = first.startswith("{") and first.endswith("}") and (len(lines) > 1 or path.suffix.lower() == ".jsonl")
@@ -42,10 +72,43 @@ def parse_metadata(text: str, path: Path, notes: Notes) -> Any:
     return parse_json(text, path, notes)
 
 
-def rows_of(document: Any, path: Path, notes: Notes) -> list[Row]:
+def listed_entries(
+    document: Any, path: Path, bases: list[Path], settings: Mapping[str, Any], scanner: Scanner, notes: Notes
+) -> list[SourceEntry]:
+    """The entries of a metadata file, whose relative paths count from `bases`."""
+    finder = RowFinder(Locator(path, bases, scanner.roots, notes), scanner, notes)
+    separator, wildcards = settings.get("caption_separator") or ",", settings.get("enable_wildcard", False)
+    return [
+        entry._replace(alternatives=row.caption.alternatives)
+        for row in _rows(document, path, notes)
+        if (entry := finder.entry(row, row.caption.joined(separator, wildcards)))
+    ]
+
+
+def json_caption(text: str) -> Caption:
+    """From a JSON file beside a picture. Scrapers leave such files too, so one that holds none is no error."""
+    try:
+        value = json.loads(text)
+        return _caption(_normalised(value) if isinstance(value, dict) else {"caption": value}, "")
+    except (ValueError, RecursionError, KilnError):
+        return Caption(None)
+
+
+def holds_caption(fields: dict[str, Any]) -> bool:
+    return any(isinstance(fields.get(name), str | list) for name in (*_CAPTION_FIELDS, "tags"))
+
+
+def as_lines(captions: Sequence[str]) -> str:
+    return "\n".join(_tidy(caption).replace("\n", " ") for caption in captions)
+
+
+def _rows(document: Any, path: Path, notes: Notes) -> list[Row]:
     """Rows from `[{image_path, caption}]`, `{name: {caption, tags}}` or `{name: caption}`."""
-    if isinstance(document, dict) and any(name in document for name in _PATH_FIELDS):
-        document = [document]
+    if isinstance(document, dict):
+        # In the last form, a picture may be named image.png.
+        path_fields = _PATH_FIELDS if holds_caption(document) else _PLAIN_PATH_FIELDS
+        if any(name in document for name in path_fields):
+            document = [document]
     if isinstance(document, dict):
         document = [
             {"image_path": name, **(fields if isinstance(fields, dict) else {"caption": fields})}
@@ -53,44 +116,66 @@ def rows_of(document: Any, path: Path, notes: Notes) -> list[Row]:
         ]
     if not isinstance(document, list):
         raise KilnError(f"{path} holds no table or list: give a dataset config or a metadata file.")
-    rows = [_row(fields, f"Entry {number} of {path}") for number, fields in enumerate(document, 1)]
-    unknown = dict.fromkeys(name for fields in document for name in fields if name not in _FIELDS + _REDUNDANT_FIELDS)
-    for index, name in enumerate(unknown):
-        meant = suggestion(name, _FIELDS) if index < len(_FIELDS) else None
-        notes.name(f"Ignored field in {path.name}", f"{name[:64]} (did you mean {meant}?)" if meant else name[:64])
+    rows = []
+    ignored: dict[str, None] = {}
+    for number, written in enumerate(document, 1):
+        where = f"Entry {number} of {path}"
+        if not isinstance(written, dict):
+            raise KilnError(f"{where} is not a table: give it a file_name and a caption.")
+        fields = _normalised(written)
+        key = _first(fields, _PATH_FIELDS)
+        media = fields.get(key)
+        if not isinstance(media, str) or not media.strip() or len(media) > MAX_PATH_LENGTH:
+            raise KilnError(f"{where} names no file: give it a file_name, an image_path or a video_path.")
+        rows.append(Row(media, _caption(fields, where), "video_path" in fields or key.startswith("video")))
+        used = (key, _first(fields, _CAPTION_FIELDS), "tags", *_REDUNDANT_FIELDS)
+        ignored |= dict.fromkeys(name[:64] for name, value in fields.items() if name not in used and value is not None)
+
+    for index, name in enumerate(ignored):
+        meant = suggestion(name, _FIELDS) if index < len(_FIELDS) and name not in _FIELDS else None
+        notes.name(f"Ignored field in {path.name}", f"{name} (did you mean {meant}?)" if meant else name)
+    if rows and all(row.caption.text is None for row in rows):
+        others = ", ".join(map(repr, list(ignored)[:8])) or "the files' names"
+        notes.unread(f"Table with no caption, only {others}", CAPTION_ADVICE, path)
     return rows
 
 
-def _row(fields: Any, where: str) -> Row:
-    if not isinstance(fields, dict):
-        raise KilnError(f'{where} is not a table: write it as {{"image_path": "a.png", "caption": "..."}}.')
-    media = next((fields[name] for name in _PATH_FIELDS if fields.get(name) is not None), None)
-    if not isinstance(media, str) or not media.strip() or len(media) > MAX_PATH_LENGTH:
-        raise KilnError(f"{where} names no file: give it an image_path or a video_path.")
-    caption = next((fields[name] for name in _CAPTION_FIELDS if fields.get(name) is not None), None)
-    tags = fields.get("tags")
-    if isinstance(tags, list) and all(isinstance(tag, str) for tag in tags):
-        tags = ", ".join(tags)
-    for value in (caption, tags):
+def _field(name: str) -> str:
+    """Spreadsheets have headers such as `File Name`."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def _normalised(fields: dict[str, Any]) -> dict[str, Any]:
+    """With our fields under their usual spelling, unless that is taken."""
+    normalised = dict(fields)
+    for name in fields:
+        if name not in _FIELDS and (usual := _field(name)) in _FIELDS and usual not in normalised:
+            normalised[usual] = normalised.pop(name)
+    return normalised
+
+
+def _first(fields: dict[str, Any], names: Sequence[str]) -> str:
+    return next((name for name in names if fields.get(name) is not None), names[0])
+
+
+def _caption(fields: dict[str, Any], where: str) -> Caption:
+    text, tags = fields.get(_first(fields, _CAPTION_FIELDS)), fields.get("tags")
+    if alternatives := _is_texts(text):
+        text = as_lines(text or [])
+    if _is_texts(tags):
+        tags = ", ".join(tags or [])
+    for value in (text, tags):
         if not isinstance(value, str | None):
             raise KilnError(f"{where} has {reprlib.repr(value)} as its caption or tags: make that text in quotes.")
-    return Row(
-        media, _tidy(caption or "") if caption is not None or tags else None, _tidy(tags or ""), "video_path" in fields
-    )
+    return Caption(_tidy(text or "") if text is not None or tags else None, _tidy(tags or ""), alternatives)
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(part, str) for part in value)
 
 
 def _tidy(text: str) -> str:
     return printable(text).replace("\0", "").replace("\r\n", "\n").replace("\r", "\n").strip()
-
-
-def caption_of(row: Row, separator: str, wildcards: bool) -> str | None:
-    """Tags follow the caption, and with wildcards each of its lines, since only one line is chosen."""
-    if not (row.caption and row.tags):
-        return row.tags or row.caption
-    if not wildcards:
-        return f"{row.caption}{separator} {row.tags}"
-    tags = row.tags.replace("\n", f"{separator} ")
-    return "\n".join(f"{line}{separator} {tags}" for line in row.caption.split("\n") if line.strip())
 
 
 class RowFinder:
@@ -123,7 +208,7 @@ class RowFinder:
         return None
 
     def _frame_folder(self, listing: Listing, caption: str | None) -> SourceEntry | None:
-        names = sorted((name for name in listing.media if suffix_of(name) in PICTURE_SUFFIXES), key=natural_order)
+        names = natsorted(name for name in listing.media if suffix_of(name) in PICTURE_SUFFIXES)
         if not 0 < len(names) <= MAX_CLIP_FRAMES:
             self._notes.skip(
                 listing.folder, f"bad frame: a folder of frames must hold 1 to {MAX_CLIP_FRAMES:,} pictures"

@@ -1,7 +1,6 @@
 """Looking at folders and files without opening them, always through the roots."""
 
 import os
-import re
 import stat
 import time
 import unicodedata
@@ -15,12 +14,8 @@ from ...media.types import MEDIA_SUFFIXES, suffix_of
 from ...paths import Roots
 from ...progress import Progress, silent
 
-EXPORT_MARKER = ".framekiln-export"
-"""A file of this name keeps a nested folder out of the dataset."""
-
 _LITTER_PREFIXES = ("._", ".trashed-", ".pending-", "~$")
 _LITTER_FOLDERS = ("__macosx", "@eadir", "$recycle.bin", "#recycle", "system volume information", "__pycache__")
-_DIGITS = re.compile(r"([0-9]+)")
 _SECOND = 1_000_000_000
 
 
@@ -54,14 +49,14 @@ class Listing:
     def find(self, names: Iterable[str]) -> str | None:
         """The first of `names` that is here. As on Windows and macOS, case and accent encoding may differ."""
         for name in names:
-            found = name if name in self.files else self._folded.get(_fold(name))
+            found = name if name in self.files else self._folded.get(fold(name))
             if found:
                 return found
         return None
 
     @cached_property
     def _folded(self) -> dict[str, str]:
-        return {_fold(name): name for name in self.files}
+        return {fold(name): name for name in self.files}
 
 
 class Scanner:
@@ -126,12 +121,7 @@ def stem_of(name: str) -> str:
     return name.rpartition(".")[0] or name
 
 
-def natural_order(name: str) -> list[str]:
-    """A sort key that puts `2.png` before `10.png`."""
-    return [part.zfill(32) if index % 2 else part for index, part in enumerate(_DIGITS.split(name))]
-
-
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 

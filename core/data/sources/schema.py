@@ -34,7 +34,7 @@ def whole(least: int, most: int) -> Parser:
     return parse
 
 
-def _number(least: float, most: float) -> Parser:
+def number(least: float, most: float) -> Parser:
     def parse(value: Any) -> float:
         if type(value) not in (int, float) or not least <= value <= most:
             raise ValueError(f"a number from {least:g} to {most:g}{_unquote(value)}")
@@ -47,7 +47,7 @@ def _unquote(value: Any) -> str:
     return ", without quotes" if isinstance(value, str) else ""
 
 
-def _one_of(names: tuple[str, ...]) -> Parser:
+def one_of(names: tuple[str, ...]) -> Parser:
     def parse(value: Any) -> str:
         if not isinstance(value, str) or value.strip().lower() not in names:
             raise ValueError(f"one of {', '.join(names)}")
@@ -56,26 +56,26 @@ def _one_of(names: tuple[str, ...]) -> Parser:
     return parse
 
 
-def _flag(value: Any) -> bool:
+def flag(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError("true or false, without quotes")
     return value
 
 
-def _text(value: Any) -> str:
+def text(value: Any) -> str:
     if not isinstance(value, str) or len(value) > MAX_CAPTION_BYTES:
         raise ValueError(f"text in quotes, of at most {MAX_CAPTION_BYTES:,} characters")
     return printable(value)
 
 
 def _separator(value: Any) -> str:
-    if len(_text(value)) > 16:
+    if len(text(value)) > 16:
         raise ValueError("text of at most 16 characters")
-    return _text(value)
+    return text(value)
 
 
 def _suffix(value: Any) -> str:
-    suffix = _text(value).strip()
+    suffix = text(value).strip()
     if re.search(r"[/\\\x00-\x1f]", suffix):
         raise ValueError('a file extension such as ".txt"')
     return suffix if "." in suffix or not suffix else f".{suffix}"
@@ -107,7 +107,7 @@ def _ignored(default: Any, reason: str) -> Key:
     return Key(lambda value: value, default, reason)
 
 
-_RATE = _number(0, 1)
+_RATE = number(0, 1)
 _COUNT = whole(0, 1_000_000)
 _CACHED_PIXELS = "latents are cached, so pixels cannot change from step to step"
 _CACHED_TEXT = "text is cached, so captions cannot grow during training"
@@ -117,42 +117,42 @@ SD_SOURCES = ("image_dir", "metadata_file")
 MUSUBI_SOURCES = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
 
 KEYS: dict[str, Key] = {
-    **dict.fromkeys((*SD_SOURCES, *MUSUBI_SOURCES, "conditioning_data_dir", "cache_directory"), Key(_text)),
+    **dict.fromkeys((*SD_SOURCES, *MUSUBI_SOURCES, "conditioning_data_dir", "cache_directory"), Key(text)),
     "resolution": Key(_size),
     "batch_size": Key(whole(1, MAX_BATCH_SIZE), 1),
     "num_repeats": Key(whole(0, MAX_REPEATS), 1),
-    "enable_bucket": Key(_flag, False),
-    "bucket_no_upscale": Key(_flag, False),
+    "enable_bucket": Key(flag, False),
+    "bucket_no_upscale": Key(flag, False),
     "min_bucket_reso": Key(whole(1, MAX_RESOLUTION), 256),
     "max_bucket_reso": Key(whole(1, 2 * MAX_RESOLUTION), 1024),
     "bucket_reso_steps": Key(whole(1, 1024), 64),
     "skip_image_resolution": Key(_area, 0),
-    "resize_interpolation": Key(_one_of(INTERPOLATIONS)),
-    "flip_aug": Key(_flag, False),
-    "alpha_mask": Key(_flag, False),
-    "is_reg": Key(_flag, False),
-    "prior_loss_weight": Key(_number(0, 1000), 1.0),
+    "resize_interpolation": Key(one_of(INTERPOLATIONS)),
+    "flip_aug": Key(flag, False),
+    "alpha_mask": Key(flag, False),
+    "is_reg": Key(flag, False),
+    "prior_loss_weight": Key(number(0, 1000), 1.0),
     "validation_split": Key(_RATE, 0.0),
     "validation_seed": Key(whole(-(2**63), 2**64)),
     "caption_extension": Key(_suffix),
-    "class_tokens": Key(_text),
-    "caption_prefix": Key(_text),
-    "caption_suffix": Key(_text),
+    "class_tokens": Key(text),
+    "caption_prefix": Key(text),
+    "caption_suffix": Key(text),
     "caption_separator": Key(_separator, ","),
     "keep_tokens_separator": Key(_separator, ""),
     "secondary_separator": Key(_separator),
-    "shuffle_caption": Key(_flag, False),
+    "shuffle_caption": Key(flag, False),
     "keep_tokens": Key(_COUNT, 0),
-    "enable_wildcard": Key(_flag, False),
+    "enable_wildcard": Key(flag, False),
     "caption_tag_dropout_rate": Key(_RATE, 0.0),
     "caption_dropout_rate": Key(_RATE, 0.0),
     "caption_dropout_every_n_epochs": Key(_COUNT, 0),
     "target_frames": Key(_lengths, (1,)),
-    "frame_extraction": Key(_one_of(FRAME_EXTRACTIONS), "head"),
+    "frame_extraction": Key(one_of(FRAME_EXTRACTIONS), "head"),
     "frame_stride": Key(whole(1, MAX_CLIP_FRAMES), 1),
     "frame_sample": Key(whole(1, MAX_WINDOW_FRAMES), 1),
     "max_frames": Key(whole(1, MAX_WINDOW_FRAMES), 129),
-    "source_fps": Key(_number(0.01, 10_000)),
+    "source_fps": Key(number(0.01, 10_000)),
     "color_aug": _ignored(False, _CACHED_PIXELS),
     "random_crop": _ignored(False, _CACHED_PIXELS),
     "face_crop_aug_range": _ignored(None, _CACHED_PIXELS),
@@ -168,7 +168,10 @@ KEYS: dict[str, Key] = {
 }
 _OTHER_MODEL_KEY = _ignored(None, _OTHER_MODELS)
 
-DEFAULTS = {name: key.default for name, key in KEYS.items()}
+# Settings that only other trainers' configs give.
+_TRANSLATED = {"trigger_word": "", "default_caption": "", "loss_weight": 1.0, "longest_window": False}
+
+DEFAULTS = {name: key.default for name, key in KEYS.items()} | _TRANSLATED
 
 
 def key_named(name: str) -> Key | None:

@@ -20,6 +20,14 @@ class SourceEntry(NamedTuple):
     mask: File | None = None
     frames: tuple[File, ...] = ()
     """The pictures in `media`, if that is a folder of frames."""
+    alternatives: bool = False
+    """Each line of the caption is a caption."""
+    repeats: int | None = None
+    """Instead of the subset's."""
+
+    @property
+    def captioned(self) -> bool:
+        return self.caption_file is not None or self.caption is not None
 
 
 @dataclass(frozen=True)
