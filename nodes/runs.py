@@ -76,9 +76,9 @@ _seen: dict[Path, tuple[str, int]] = {}
 
 def _stamp(folder: Path) -> str:
     """Of `name` and of every `name-2` that it may have led to."""
-    runs = [entry for entry in folder.parent.glob("*") if entry.name.startswith(folder.name)]
-    own = [run for run in runs if run == folder or run.name.removeprefix(f"{folder.name}-").isdecimal()]
-    return folders.stamp(*(run / "lora.safetensors" for run in own))
+    from ..core.train.run.series import series
+
+    return folders.stamp(*(file for run in series(folder) for file in (run.lora, run.best)))
 
 
 def run_fingerprint(run_name: str | None, start_from: str | None) -> Any:
@@ -122,20 +122,20 @@ class Outputs(NamedTuple):
 
 def outputs_of(trained: "Trained", *more_lines: str) -> Outputs:
     from ..core.train.previews import latest_previews, preview_frames
-    from ..core.train.run.folder import best_validation
     from ..core.train.run.plot import loss_plot, notice
     from ..core.weights.checkpoint import Checkpoint
 
     run = trained.run
     events = run.events()
     previews = latest_previews(run, events)
-    pictures = preview_frames(previews) or [notice("No previews: give the node a preview prompt.")]
+    advice = "see the report" if trained.settings.preview_prompts else "give the node a preview prompt"
+    pictures = preview_frames(previews) or [notice(f"No previews: {advice}.")]
     summary = f"{trained.settings.steps} steps; the LoRA is {run.folder.name}/{run.lora.name}"
     text = printable("\n".join([summary, *trained.report.lines(), *more_lines]))
     files = {
         "run": [run.folder],
         "lora": [run.lora],
-        "best": [run.best] if best_validation(events) else [],
+        "best": [best] if (best := trained.best) else [],
         "checkpoints": map(run.checkpoint, run.checkpoints()),
         "previews": previews,
         "loss_plot": [run.plot],

@@ -22,6 +22,13 @@ class CacheEntry:
     starts: tuple[str, ...] = ()
     masks: tuple[str, ...] = ()
 
+    def signature(self) -> bytes:
+        """All that training sees of the item. Stored runs depend on these bytes."""
+        item = self.item
+        use = (item.repeats, item.batch_size, item.group, item.loss_weight, item.validation)
+        dropout = (item.caption_dropout, item.caption_dropout_every)
+        return repr((self.latents, self.texts, self.starts, self.masks, use, dropout)).encode()
+
 
 @dataclass(frozen=True)
 class Cache:
@@ -47,10 +54,7 @@ class Cache:
         """Covers what training sees of the data, and in what order."""
         digest = hashlib.sha256()
         for entry in self.entries:
-            item = entry.item
-            use = (item.repeats, item.batch_size, item.group, item.loss_weight, item.validation)
-            dropout = (item.caption_dropout, item.caption_dropout_every)
-            digest.update(repr((entry.latents, entry.texts, entry.starts, entry.masks, use, dropout)).encode())
+            digest.update(entry.signature())
         return digest.hexdigest()
 
     def describe(self) -> str:

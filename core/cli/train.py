@@ -37,7 +37,6 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
         model = options.trainable_from(args, launch.device)
         require(*TRAINING)
         from ..pipeline.training import Uncached, train_lora
-        from ..train.run.folder import best_validation
 
         read = partial(cache_command.read_dataset, args, model.encoders.media, launch)
         data = Uncached(read, *options.cache_settings_from(args))
@@ -48,7 +47,7 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
     fields = {
         "run": str(folder.folder),
         "lora": str(folder.lora),
-        "best": str(folder.best) if best_validation(folder.events()) else None,
+        "best": str(best) if (best := trained.best) else None,
         "steps": settings.steps,
         **report.as_json(),
         "cache": cache_command.as_json(trained.cache),

@@ -16,8 +16,12 @@ from ..settings.train import TrainSettings
 from ..train.loop import train
 from ..train.plan import plan_run
 from ..train.ranks import Ranks
-from ..train.run.folder import Event, Run, run_for_data
+from ..train.run.best import current_best
+from ..train.run.events import Event
+from ..train.run.folder import Run
+from ..train.run.lock import locked
 from ..train.run.plot import loss_plot
+from ..train.run.series import run_for_data
 from ..train.sharding import build_together
 from ..train.trainable import Trainable
 
@@ -41,6 +45,11 @@ class Trained:
     """With the defaults filled in."""
     report: Report
 
+    @property
+    def best(self) -> Path | None:
+        """Only if the file is the step that the report names."""
+        return self.run.best if current_best(self.run) else None
+
 
 def train_lora(
     model: Trainable,
@@ -62,7 +71,7 @@ def train_lora(
     plan = plan_run(model, settings, ranks.count)
     run = Run(folder)
     if ranks.is_main:
-        with run.locked():
+        with locked(run):
             run.recorded()
 
     if isinstance(data, Cache):
@@ -71,9 +80,8 @@ def train_lora(
         wanted = replace(data.settings, start_frames=settings.task == "image-to-video")
         model.encoders.check(wanted.kinds)
         cache = build_together(model.encoders, data.load(), data.folder, wanted, ranks, progress, data.roots)
-    if fork and (run := run_for_data(folder, cache.digest)).folder != folder:
-        run.require_no_links()
-        report.note(f"{folder.name} was trained on other data and is kept, so this run is {run.folder.name}.")
+    if fork:
+        run = run_for_data(folder, cache, report)
 
     with closing(train(model, plan, cache, run, report, progress, ranks)) as events:
         for event in events:

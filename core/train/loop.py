@@ -4,27 +4,32 @@ import math
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from itertools import islice
 
 from ..cache.index import Cache
-from ..devices import dtype_name
 from ..errors import KilnError
 from ..progress import Progress, silent
 from ..report import Report
 from ..settings.train import TrainSettings
 from ..threads import prefetched
-from ..weights.factors import TITLES
 from .adapter.adapter import Adapter
 from .adapter.start import load_start
 from .loader import BatchLoader, SeededBatch
+from .notes import describe_outcome, describe_resuming, describe_trainer
 from .plan import RunPlan, fitted_to_memory
 from .previews import Previews
 from .ranks import Ranks
-from .run.folder import Event, Run, best_validation
+from .run.best import settle_best
+from .run.claim import claim
+from .run.events import Event
+from .run.folder import Run
+from .run.lock import locked
+from .run.manifest import recorded_order
 from .run.metadata import describe_run
 from .run.meter import ThroughputMeter
+from .run.state import foreign_state
 from .run.tensorboard import TensorBoardLogger
 from .run.writer import RunWriter
 from .trainable import Trainable
@@ -53,18 +58,20 @@ def train(
         raise KilnError(f"The cache in {cache.store.folder} was not built for the task {settings.task}: build it so.")
     if len(set(ranks.gather(plan.digest(cache.digest)))) > 1:
         raise KilnError("The ranks have different data, models or settings: give every machine the same ones.")
+    cache = _in_the_runs_order(cache, run, ranks)
     loader = BatchLoader(cache, settings, model.encoders.media, model.device)
     model, settings = fitted_to_memory(model, plan, loader, report)
     with ExitStack() as stack:
-        started, standing = "", None
+        held, record, standing = None, {}, None
         if ranks.is_main:
-            stack.enter_context(run.locked())
-            started = run.claim(plan.record(), plan.model, cache.digest, report)
-            standing = _rewind(run, settings, loader)
+            held = stack.enter_context(locked(run))
+            record = claim(run, plan.record(), plan.model, cache, report)
+            standing = _rewind(run, settings, loader, report)
         first, due, finished = ranks.gather(standing)[0]
         if finished:
             report.note(f"The run had already reached step {first}: raise the steps to train on.")
-            _sum_up(model, run, ranks, report)
+            if ranks.is_main:
+                describe_outcome(model, run, loader, report)
             return
 
         previews = None
@@ -75,8 +82,10 @@ def train(
         network = stack.enter_context(model.load(adapter, settings.gradient_checkpointing, progress, report))
         trainer = Trainer(network, adapter, settings, ranks)
         stack.callback(trainer.release)
+        if held:
+            held.require_in_place()
         if first:
-            trainer.restore(first, ranks.share(run.read_state() if ranks.is_main else {}))
+            _restore(trainer, run, first)
             report.note(f"Continued from step {first}.")
         elif plan.start:
             load_start(adapter, plan.start)
@@ -84,14 +93,16 @@ def train(
             report.notes += plan.start.warnings(plan.start.path.name)
         if first < settings.steps:
             network.check_gradients(loader.smallest(), report)
-        _describe(report, trainer, loader)
+        describe_trainer(trainer, loader, report)
         writer = None
-        if ranks.is_main:
+        if held:
             board = stack.enter_context(closing(TensorBoardLogger(run, first, report)))
-            metadata = describe_run(model, cache, settings, run.folder.name, started)
-            writer = RunWriter(run, trainer, board, metadata, loader.batches_per_epoch)
+            metadata = describe_run(model, cache, settings, run.folder.name, record["started"])
+            writer = RunWriter(held, record["id"], trainer, board, metadata, loader.batches_per_epoch, report)
         yield from _StepLoop(run, trainer, loader, writer, previews, report, progress).events(DueTasks(*due))
-        _sum_up(model, run, ranks, report)
+        if held:
+            held.require_in_place()
+            describe_outcome(model, run, loader, report)
 
 
 @dataclass(frozen=True)
@@ -215,6 +226,8 @@ class _StepLoop:
         return events
 
     def _tick(self) -> None:
+        if self.writer:
+            self.writer.held.require_in_place()
         self.progress("Training", self.trainer.step, self.trainer.settings.steps)
 
     def _cancellable(self, draws: Iterable[SeededBatch]) -> Iterator[SeededBatch]:
@@ -227,40 +240,30 @@ class _StepLoop:
         return self.writer.log(event) if self.writer else event
 
 
-def _rewind(run: Run, settings: TrainSettings, loader: BatchLoader) -> tuple[int, tuple[object, ...], bool]:
+def _in_the_runs_order(cache: Cache, run: Run, ranks: Ranks) -> Cache:
+    """Renaming files changes their order, and with it every batch. A run goes on in the order that it began with."""
+    order = None
+    if ranks.is_main and (record := run.recorded()) and record["data"] != cache.digest and run.work():
+        order = recorded_order(run, cache)
+    order = ranks.gather(order)[0]
+    return replace(cache, entries=tuple(cache.entries[place] for place in order)) if order else cache
+
+
+def _rewind(
+    run: Run, settings: TrainSettings, loader: BatchLoader, report: Report
+) -> tuple[int, tuple[object, ...], bool]:
     """The step to go on from, the tasks still due there, and whether nothing at all is left to do."""
     first = run.saved_step()
-    run.rewind(first)
-    due = due_at(first, settings, bool(loader.held_out), run.events())
+    settle_best(run, report)  # While the log still has the steps that were never saved.
+    events = run.rewind(first)
+    describe_resuming(run, first, events, settings, report)
+    due = due_at(first, settings, bool(loader.held_out), events)
     return first, astuple(due), first == settings.steps and not due and run.lora_is_current()
 
 
-def _sum_up(model: Trainable, run: Run, ranks: Ranks, report: Report) -> None:
-    if not ranks.is_main:
-        return
-    model.review(run.lora, report)
-    if best := best_validation(run.events()):
-        report.note(f"{run.best.name} is step {best['step']}, with a validation loss of {best['validation_loss']:.4f}.")
-
-
-def _describe(report: Report, trainer: Trainer, loader: BatchLoader) -> None:
-    network, settings, adapter = trainer.network, trainer.settings, trainer.adapter
-    values = sum(parameter.numel() for parameter in adapter.parameters.values())
-    report.engaged["adapter"] = (
-        f"{TITLES[adapter.kind]} of rank {adapter.rank} and alpha {adapter.alpha:g}, "
-        f"{values:,} values on {len(adapter.layers)} layers"
-    )
-    report.engaged["optimizer"] = f"{settings.optimizer} at {settings.learning_rate:g}"
-    report.engaged["precision"] = f"{dtype_name(network.dtype)} on {network.device}, LoRA and loss in fp32"
-    if trainer.loss_scale > 1:
-        report.engaged["loss scaling"] = "keeps fp16's gradients in range"
-    if trainer.ranks.count > 1:
-        report.engaged["data parallel"] = f"{trainer.ranks.count} ranks share {settings.accumulation} batches a step"
-    if settings.gradient_checkpointing:
-        report.engaged.setdefault("gradient checkpointing", "per block")
-    if loader.pinned:
-        report.engaged["pinned memory"] = "batches are copied without blocking"
-    elif settings.pin_memory:
-        report.not_engaged["pinned memory"] = "it needs CUDA"
-    if settings.validate_every and not loader.held_out:
-        report.not_engaged["validation"] = "the dataset holds nothing out: give it a validation split"
+def _restore(trainer: Trainer, run: Run, step: int) -> None:
+    state = run.state() if trainer.ranks.is_main else None
+    tensors = trainer.ranks.share(state.read() if state else {})
+    if not trainer.fits(tensors):
+        raise foreign_state(run.state_file)
+    trainer.restore(step, tensors)

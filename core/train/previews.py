@@ -1,6 +1,7 @@
 """Samples of the LoRA in training. They draw their own noise and change nothing, and one that fails ends nothing."""
 
 import io
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,8 @@ from ..media.charts import save_png, to_image
 from ..progress import Progress
 from ..settings.request import Request
 from ..settings.train import TrainSettings
-from .run.folder import Event, Run
+from .run.events import Event
+from .run.folder import Run
 from .trainable import Trainable, TrainingNetwork
 
 _MOST_DEFAULT_STEPS = 20
@@ -51,6 +53,7 @@ class Previews:
                 pixels = network.preview(self._requests[number], self._encoded[number], progress)
                 if not pixels.isfinite().all():
                     raise KilnError("The sample holds NaN or infinite values: lower the learning rate, or use fp32.")
+                progress("Saving", 0, 1)  # The last chance to learn that the folder has been moved.
                 file = run.preview(step, number, ".png" if len(pixels) == 1 else ".webp")
                 _save(file, pixels, self._model.defaults.fps)
                 return {"event": "preview", **about, "file": run.relative(file)}
@@ -77,20 +80,37 @@ class Previews:
 
 
 def latest_previews(run: Run, events: Sequence[Event]) -> list[Path]:
-    """The files of the last step that has any, in the order of their prompts."""
-    made = [event for event in events if event["event"] == "preview"]
-    last = {int(event["number"]): Path(event["file"]).suffix for event in made if event["step"] == made[-1]["step"]}
-    files = [run.preview(made[-1]["step"], number, last[number]) for number in sorted(last)]
-    return [file for file in files if file.is_file()]
+    """The whole files of the last step that has any, in the order of their prompts."""
+    return [file for file in _latest(run, events) if _frames(file)]
+
+
+def damaged_previews(run: Run, events: Sequence[Event]) -> list[Path]:
+    return [file for file in _latest(run, events) if not _frames(file)]
 
 
 def preview_frames(files: Sequence[Path]) -> list[Image.Image]:
-    """Every frame that has the size of the first."""
-    frames = []
-    for file in files:
+    """Every frame, centred on black if others are larger."""
+    frames = [frame for file in files for frame in _frames(file)]
+    width = max((frame.width for frame in frames), default=0)
+    height = max((frame.height for frame in frames), default=0)
+    corners = [((frame.width - width) // 2, (frame.height - height) // 2) for frame in frames]
+    return [frame.crop((x, y, x + width, y + height)) for frame, (x, y) in zip(frames, corners, strict=True)]
+
+
+def _latest(run: Run, events: Sequence[Event]) -> list[Path]:
+    made = [event for event in events if event["event"] == "preview"]
+    last = {event["number"]: Path(event["file"]).suffix for event in made if event["step"] == made[-1]["step"]}
+    files = [run.preview(made[-1]["step"], number, last[number]) for number in sorted(last)]
+    return [file for file in files if os.path.isfile(file)]
+
+
+def _frames(file: Path) -> list[Image.Image]:
+    """None at all of a damaged file. Previews are not flushed to disk, so a power cut can leave one."""
+    try:
         with Image.open(file, formats=("PNG", "WEBP")) as picture:
-            frames += [frame.convert("RGB") for frame in ImageSequence.Iterator(picture)]
-    return [frame for frame in frames if frame.size == frames[0].size]
+            return [frame.convert("RGB") for frame in ImageSequence.Iterator(picture)]
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError):
+        return []
 
 
 def _filled(request: Request, model: Trainable, cache: Cache) -> Request:

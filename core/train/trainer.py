@@ -172,6 +172,11 @@ class Trainer:
             **{f"optimizer/{key}": value for key, value in pack_state(self.optimizer).items()},
         }
 
+    def fits(self, tensors: dict[str, Tensor]) -> bool:
+        """Whether a state holds the weights of this adapter."""
+        stored = {key: tensor.shape for key, tensor in tensors.items() if key.startswith("weight/")}
+        return stored == {f"weight/{name}": parameter.shape for name, parameter in self.adapter.parameters.items()}
+
     @torch.inference_mode(False)
     def restore(self, step: int, tensors: dict[str, Tensor]) -> None:
         for name, parameter in self.adapter.parameters.items():

@@ -15,7 +15,8 @@ _ADD_A_ROOT = (
     "move it under ComfyUI's datasets folder, or add its folder as `datasets:` in extra_model_paths.yaml and restart"
 )
 _PATH = re.compile(r"^([a-z]:)?[/\\]|[/\\]\.\.[/\\]", re.I)
-_UNSAFE_NAME = re.compile(r"[\x00-\x1f\ud800-\udfff]|^\.|\.$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.I)
+_UNSAFE_NAME = re.compile(r"[\x00-\x1f\ud800-\udfff]|^\.|\.$")
+_WINDOWS_DEVICE = re.compile(r"(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|$)", re.I)
 _FULL_WIDTH = {ord(sign): ord(sign) + 0xFEE0 for sign in '<>:"/\\|?*'}
 """What Windows forbids in a file name, and for each a look-alike that it allows and no page takes for markup."""
 _MAX_NAME_BYTES = 200
@@ -102,7 +103,8 @@ def named(parent: Path, name: str, what: str, inside: tuple[str, ...] = ()) -> P
     """The entry `name` of `parent`, provided that neither it nor the names `inside` it lead anywhere else."""
     name = name.strip()
     entry = name.translate(_FULL_WIDTH)
-    if not name or _PATH.search(name) or _UNSAFE_NAME.search(name) or len(entry.encode()) > _MAX_NAME_BYTES:
+    unsafe = _PATH.search(name) or _UNSAFE_NAME.search(name) or _WINDOWS_DEVICE.match(name)
+    if not name or unsafe or len(entry.encode()) > _MAX_NAME_BYTES:
         raise KilnError(
             f"The {what} {name[:80]!r} cannot name a file in {parent}: use a short name on one line that is "
             "not a path or a Windows device, with no dot at either end."

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from itertools import takewhile
 from typing import Any
 
 from ...core.errors import KilnError
@@ -29,15 +28,11 @@ def announce(name: str, run: str, event: dict[str, Any], node: str | None) -> No
 
 def history(name: str) -> dict[str, Any]:
     """The log of the run that was last trained under this name."""
-    from ...core.train.run.folder import WRITTEN_THROUGH, series
+    from ...core.train.run.folder import WRITTEN_THROUGH
+    from ...core.train.run.series import series
 
-    first = folders.named(folders.runs(), name, "run name")
-    runs = list(takewhile(lambda run: run.folder.is_dir(), series(first)))
-    if not runs:
-        return {"run": first.name, "title": name.strip(), "events": []}
-    for run in runs:
-        folders.named(folders.runs(), run.folder.name, "run name", WRITTEN_THROUGH)
-    latest = max(runs, key=lambda run: run.last_logged())
+    first = folders.named(folders.runs(), name, "run name", WRITTEN_THROUGH)
+    latest = max(series(first), key=lambda run: run.last_logged())
     events = latest.events()
     steps = [event for event in events if event["event"] == "step"]
     kept = {event["step"] for event in steps[:: -(len(steps) // _MOST_STEPS + 1)]}

@@ -48,4 +48,4 @@ def test_an_overflow_of_the_loss_scale_costs_no_step_and_resumes_exactly(folder)
     whole = trained(loud, folder, "whole", steps=4).run
     trained(loud, folder, "resumed", steps=2)
     assert torch.equal(vector(trained(loud, folder, "resumed", steps=4).run), vector(whole))
-    assert sum("loss" in event for event in whole.events()) == 4 and whole.read_state()["loss_scale"] < 2**16
+    assert sum("loss" in event for event in whole.events()) == 4 and whole.state().read()["loss_scale"] < 2**16

@@ -29,4 +29,4 @@ def test_a_lora_that_a_loader_holds_open_costs_no_steps(tmp_path, monkeypatch):
         run(held, 4)
     assert not [event for event in run(held, 4) if event["event"] == "step"]
     run(unbroken, 4)
-    assert held.lora.read_bytes() == unbroken.lora.read_bytes()
+    assert held.lora.read_bytes() == unbroken.lora.read_bytes() and not list(held.folder.glob("lora-*"))

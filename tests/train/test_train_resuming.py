@@ -12,9 +12,12 @@ import torch
 
 from framekiln.core.cli.main import main
 from framekiln.core.errors import KilnError
+from framekiln.core.report import Report
 from framekiln.core.settings.accel import AccelSettings
 from framekiln.core.settings.train import OPTIMIZERS
-from framekiln.core.train.run.folder import Run, run_for_data
+from framekiln.core.train.run.folder import Run
+from framekiln.core.train.run.lock import locked
+from framekiln.core.train.run.series import run_for_data
 
 PACKAGES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt", "schedulefree": "schedulefree"}
 
@@ -113,8 +116,8 @@ def test_another_model_or_other_data_is_refused(kiln, source):
     edited = kiln.on(source, resolution=32, validation_split=0.3)
     with pytest.raises(KilnError, match="other data"):
         edited.train()
-    assert run_for_data(run.folder, edited.cache.digest).folder.name == "run-2"
-    assert run_for_data(run.folder, kiln.cache.digest) == run
+    assert run_for_data(run.folder, edited.cache, Report()).folder.name == "run-2"
+    assert run_for_data(run.folder, kiln.cache, Report()) == run
 
 
 def test_a_run_that_took_no_step_takes_any_settings(kiln):
@@ -153,7 +156,7 @@ def test_a_cut_log_line_and_a_deleted_lora_are_made_good(kiln):
 
 
 def test_one_run_has_one_trainer(kiln):
-    with Run(kiln.folder / "run").locked(), pytest.raises(KilnError, match="another process"):
+    with locked(Run(kiln.folder / "run")), pytest.raises(KilnError, match="another process"):
         kiln.train()
 
 

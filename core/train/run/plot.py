@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from PIL import Image
 
 from ...media.charts import Series, chart, labelled_rows
-from .folder import Event
+from .events import Event
 
 
 def loss_plot(events: Sequence[Event], size: tuple[int, int] = (640, 320)) -> Image.Image:

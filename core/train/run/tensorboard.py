@@ -1,5 +1,9 @@
-"""A copy of a run's events for TensorBoard, where that package is installed. Its failures never end a run."""
+"""A copy of a run's events for TensorBoard, where that package is installed. Its failures never end a run.
 
+Records are written here and now. `SummaryWriter` has a thread for that, which prints a traceback when the disk is full.
+"""
+
+import time
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
@@ -8,7 +12,8 @@ import numpy as np
 
 from ...report import Report
 from ..previews import preview_frames
-from .folder import Event, Run
+from .events import Event
+from .folder import Run
 
 _FEATURE = "TensorBoard"
 _SCALARS = ("loss", "validation_loss", "learning_rate", "gradient_norm", "steps_per_second", "ram_bytes", "vram_bytes")
@@ -16,30 +21,46 @@ _SCALARS = ("loss", "validation_loss", "learning_rate", "gradient_norm", "steps_
 
 class TensorBoardLogger:
     def __init__(self, run: Run, first_step: int, report: Report) -> None:
-        self._run, self._report = run, report
+        self._run = run
+        self._report = report
         self._writer: Any = None
         try:
             if find_spec("tensorboard"):
-                from torch.utils.tensorboard import SummaryWriter
-
-                # Purging hides the steps that a killed run logged and that are now taken again.
-                self._writer = SummaryWriter(str(run.board), purge_step=first_step and first_step + 1, flush_secs=10)
+                self._open(first_step)
                 report.engaged[_FEATURE] = f"logs are in {run.folder.name}/{run.board.name}"
         except Exception as error:
             self._give_up(error)
+
+    def _open(self, first_step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._run.board.mkdir(exist_ok=True)
+        seconds, rest = divmod(time.time_ns(), 10**9)  # TensorBoard reads the files in the order of their names.
+        self._writer = RecordWriter((self._run.board / f"events.out.tfevents.{seconds:010}.{rest:09}").open("xb"))
+        self._write(0, file_version="brain.Event:2")
+        # A start hides the steps from there on, which a killed run logged and which are now taken again.
+        self._write(first_step and first_step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, event: Event) -> None:
         if self._writer is None:
             return
         try:
+            from torch.utils.tensorboard import summary
+
             for name in event.keys() & _SCALARS:
-                self._writer.add_scalar(name, event[name], event["step"])
-            if event["event"] == "preview":
-                frames = preview_frames([self._run.folder / event["file"]])
-                middle = np.array(frames[len(frames) // 2])
-                self._writer.add_image(f"preview/{event['number']}", middle, event["step"], dataformats="HWC")
+                self._write(event["step"], summary=summary.scalar(name, event[name]))
+            if event["event"] == "preview" and (frames := preview_frames([self._run.folder / event["file"]])):
+                picture = summary.image(f"preview/{event['number']}", np.array(frames[len(frames) // 2]), 1, "HWC")
+                self._write(event["step"], summary=picture)
+            self._writer.flush()
         except Exception as error:
             self._give_up(error)
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboard.compat.proto import event_pb2
+
+        self._writer.write(event_pb2.Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
     def close(self) -> None:
         writer, self._writer = self._writer, None

@@ -1,0 +1,63 @@
+"""What a run's report says of it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..devices import dtype_name
+from ..report import Report
+from ..settings.train import TrainSettings
+from ..weights.factors import TITLES
+from .loader import BatchLoader
+from .objective import learning_rate
+from .previews import damaged_previews
+from .run.best import describe_best
+from .run.events import Event
+from .run.folder import Run
+from .trainable import Trainable
+from .trainer import Trainer
+
+
+def describe_resuming(run: Run, step: int, events: Sequence[Event], settings: TrainSettings, report: Report) -> None:
+    """`events` are those up to `step`, from which the run goes on."""
+    logged = {event["step"] for event in events if event["event"] in ("step", "skipped")}
+    if (lost := step - len(logged)) > 0:
+        report.note(f"{run.log_file.name} lacks {lost} of the {step} steps so far, so the loss curve has a gap.")
+    lengths = [event["steps"] for event in events if event["event"] == "start" and event["step"] < step]
+    if lengths and step <= lengths[-1] < settings.steps and step > settings.warmup_steps:
+        before, now = learning_rate(replace(settings, steps=lengths[-1]), step - 1), learning_rate(settings, step)
+        if now > before > 0:
+            report.note(
+                f"Stretching the {settings.schedule} schedule from {lengths[-1]} to {settings.steps} steps raised the "
+                f"learning rate {now / before:,.1f} times at step {step}, from {before:.3g} to {now:.3g}. "
+                "For a gentler end, start a new run from the LoRA at a low rate."
+            )
+
+
+def describe_outcome(model: Trainable, run: Run, loader: BatchLoader, report: Report) -> None:
+    model.review(run.lora, report)
+    describe_best(run, len({entry.item.digest for entry in loader.held_out}), report)
+    for file in damaged_previews(run, run.events()):
+        report.note(f"{run.relative(file)} is damaged, so it is not shown.")
+
+
+def describe_trainer(trainer: Trainer, loader: BatchLoader, report: Report) -> None:
+    network, settings, adapter = trainer.network, trainer.settings, trainer.adapter
+    values = sum(parameter.numel() for parameter in adapter.parameters.values())
+    report.engaged["adapter"] = (
+        f"{TITLES[adapter.kind]} of rank {adapter.rank} and alpha {adapter.alpha:g}, "
+        f"{values:,} values on {len(adapter.layers)} layers"
+    )
+    report.engaged["optimizer"] = f"{settings.optimizer} at {settings.learning_rate:g}"
+    report.engaged["precision"] = f"{dtype_name(network.dtype)} on {network.device}, LoRA and loss in fp32"
+    if trainer.loss_scale > 1:
+        report.engaged["loss scaling"] = "keeps fp16's gradients in range"
+    if trainer.ranks.count > 1:
+        report.engaged["data parallel"] = f"{trainer.ranks.count} ranks share {settings.accumulation} batches a step"
+    if settings.gradient_checkpointing:
+        report.engaged.setdefault("gradient checkpointing", "per block")
+    if loader.pinned:
+        report.engaged["pinned memory"] = "batches are copied without blocking"
+    elif settings.pin_memory:
+        report.not_engaged["pinned memory"] = "it needs CUDA"
+    if settings.validate_every and not loader.held_out:
+        report.not_engaged["validation"] = "the dataset holds nothing out: give it a validation split"

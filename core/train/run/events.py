@@ -1,0 +1,53 @@
+"""The lines of a run's log."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+Event = dict[str, Any]
+"""A line of the log. "event" is its kind and "step" the number of finished steps."""
+
+_MOST = 1e39
+"""Beyond fp32, and so beyond any figure of a run."""
+
+
+def _number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _MOST
+
+
+def _count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
+def _text(value: object) -> bool:
+    return isinstance(value, str)
+
+
+_FIELDS: dict[str, Callable[[object], bool]] = {
+    **dict.fromkeys(("event", "file", "prompt", "reason", "outcome"), _text),
+    **dict.fromkeys(("step", "steps", "number", "epoch"), _count),
+    **dict.fromkeys(("loss", "validation_loss", "learning_rate", "steps_per_second", "seconds_left"), _number),
+}
+_REQUIRED = {
+    "start": ("steps",),
+    "step": ("loss",),
+    "validation": ("validation_loss",),
+    "preview": ("number", "file"),
+    "preview_failed": ("number",),
+}
+
+
+def to_line(event: Event) -> bytes:
+    return json.dumps(event, allow_nan=False).encode() + b"\n"
+
+
+def from_line(line: bytes) -> Event | None:
+    """None for a line that is cut short or damaged."""
+    try:
+        event = json.loads(line)
+        to_line(event)  # Refuses NaN and infinity.
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(event, dict) or not all(_FIELDS[name](event[name]) for name in event.keys() & _FIELDS):
+        return None
+    return event if event.keys() >= {"event", "step", *_REQUIRED.get(event.get("event", ""), ())} else None
