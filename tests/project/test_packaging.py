@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from comfy_server import QUIET
-from kit import run_process
+from kit import pictures, run_process
 from oracles import REPO
 
 
@@ -76,6 +76,24 @@ def test_torch_is_never_a_requirement():
     extras = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     lines = [*(REPO / "requirements.txt").read_text().split(), *(line for extra in extras.values() for line in extra)]
     assert lines and not [line for line in lines if line.startswith("torch")]
+
+
+def test_every_family_runs_without_peft_and_accelerate(tmp_path):
+    """The tests have both, and users need neither."""
+    data = pictures(tmp_path / "data", 2)
+    small = "--prompt a --out out --width 64 --height 64"
+    commands = [
+        f"train {data.name} --model tiny-anima --run run --steps 1",
+        f"sample --model tiny-anima --lora run/lora.safetensors --steps 1 {small}",
+        f"sample --model tiny-hunyuan15 --image data/0.png --steps 1 {small}",
+        f"world --model tiny-sana-wm --image data/0.png --actions w-24 {small}",
+    ]
+    script = (
+        "import sys; sys.modules.update(peft=None, accelerate=None); from framekiln.core.cli.main import main; "
+        "sys.exit(max(main(command.split()) for command in sys.argv[1:]))"
+    )
+    run_process(sys.executable, "-P", "-c", script, *commands, cwd=tmp_path)
+    assert sorted(file.suffix for file in (tmp_path / "out").iterdir()) == [".mp4", ".mp4", ".png"]
 
 
 def test_the_import_check_catches_each_kind_of_fault(tmp_path):
