@@ -1,4 +1,8 @@
-"""The table of contents of a safetensors file, and what to say when a file has none."""
+"""The table of contents of a safetensors file, and what to say when a file has none.
+
+The safetensors library keeps offsets to itself, and writes a file only from tensors that are all in RAM.
+`Checkpoint.digest` samples bytes by offset, and models are converted a tensor at a time.
+"""
 
 import json
 import math

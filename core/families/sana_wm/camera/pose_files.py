@@ -1,8 +1,7 @@
-"""Camera-to-world poses from a .npy or .json file. Nothing is unpickled, and no header is taken at its word."""
+"""Camera-to-world poses from a .npy or .json file. Nothing is unpickled."""
 
 import io
 import json
-import math
 from pathlib import Path
 from tokenize import TokenError
 
@@ -17,6 +16,8 @@ SUFFIXES = (".npy", ".json")
 MAX_BYTES = 16 << 20
 MAX_DISTANCE = 1e6
 
+_DAMAGE = (ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError, TokenError, MemoryError)
+"""The last is for a header that claims a vast array."""
 _RIGID = 1e-2
 """Poses printed with three decimals pass; a scaled or sheared matrix does not."""
 
@@ -36,7 +37,7 @@ def read_poses(path: Path) -> Tensor:
         raise KilnError(f"{path} is larger than {MAX_BYTES >> 20} MiB: save only the camera's poses in it.")
     try:
         values = _from_npy(data) if path.suffix.lower() == ".npy" else _from_json(data)
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError, TokenError) as error:
+    except _DAMAGE as error:
         raise KilnError(
             f"{path} is damaged or holds more than plain numbers: save the poses as one [frames, 4, 4] array."
         ) from error
@@ -44,13 +45,10 @@ def read_poses(path: Path) -> Tensor:
 
 
 def _from_npy(data: bytes) -> np.ndarray:
-    stream, npy = io.BytesIO(data), np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, column_major, dtype = read_header(stream)
-    if dtype.kind not in "fiu":
-        raise TypeError(dtype)
-    values = np.frombuffer(data, dtype, math.prod(shape), stream.tell())
-    return values.reshape(shape, order="F" if column_major else "C").astype(np.float64, order="C")
+    values = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    if values.dtype.kind not in "fiu":
+        raise TypeError(values.dtype)
+    return values.astype(np.float64, order="C")
 
 
 def _from_json(data: bytes) -> np.ndarray:
