@@ -8,6 +8,7 @@ from comfy_api.latest import io
 from ..core.accel.step_cache.published import tables
 from ..core.settings.accel import TABLE_OWN, StepCacheSettings
 from .common import CATEGORY, KilnModel, advanced_inputs, setting_inputs, take_settings
+from .host import folders
 from .models import require_family
 
 
@@ -30,6 +31,11 @@ class MagCache(io.ComfyNode):
             outputs=[io.MatchType.Output(either, display_name="model")],
             hidden=[io.Hidden.unique_id],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, recalibrate: bool | None = False, **others: Any) -> str:
+        """Otherwise the host answers the queue after a calibration from memory, and nothing is ever skipped."""
+        return "" if recalibrate else folders.stamp(folders.profiles())
 
     @classmethod
     def execute(cls, model: Any, **inputs: Any) -> io.NodeOutput:

@@ -288,6 +288,15 @@ def test_the_stock_workflow_with_one_more_node(server, anima_files):
         assert server.run(graph)[find(graph, "SaveImage")]["images"] and outcome in server.log.read_text()
 
 
+def test_the_queue_after_a_calibration_skips_steps_with_the_same_seed(server):
+    shutil.rmtree(server.base / "output/framekiln/profiles", ignore_errors=True)
+    graph = example("sample_anima_tiny")
+    sampler = edit(graph, "FramekilnSampler", steps=20, cfg=1.0)
+    first, second = (server.run(graph)[sampler]["text"][0] for _ in range(2))
+    assert "to calibrate" in first
+    assert "forecast: computed 10 of 20" in second
+
+
 def test_check_cache_shows_its_sheet(server):
     graph = {key: entry for key, entry in example("train_anima_tiny").items() if key in "123"}
     graph["check"] = node("FramekilnCheckCache", model=["1", 0], cache=["3", 0], latents=True, text=True, batch=False)
