@@ -141,6 +141,6 @@ class StockTrainable:
         noise = merge_noise(stock.with_lora(lora), [layer.path for layer in self.layers()])
         if noise > _NOTICEABLE_NOISE:
             report.note(
-                f"Load LoRA merges this LoRA into the {formats} weights with rounding noise of {noise:.0%} of its "
-                "effect, as the previews show. Load LoRA (Bypass, Model Only) applies it exactly."
+                f"Load LoRA merges this LoRA into the {formats} weights, and adds rounding noise of {noise:.0%} of "
+                "its change to them. The previews include that. Load LoRA (Bypass, Model Only) applies it exactly."
             )

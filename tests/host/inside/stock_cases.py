@@ -10,7 +10,7 @@ import types
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-import natives  # noqa: F401
+import natives
 import torch
 
 # isort: split
@@ -25,6 +25,7 @@ import comfy.supported_models
 import comfy.utils
 import comfy_kitchen
 from pack.core.cache.batch import BatchReader
+from pack.core.pipeline.training import train_lora
 from pack.core.progress import silent
 from pack.core.report import Report
 from pack.core.settings.train import TrainSettings
@@ -38,6 +39,35 @@ from pack.nodes.host.stock.trainable import StockTrainable
 
 CPU = torch.device("cpu")
 LEVEL = torch.tensor([0.6])
+
+
+def family(name, **config):
+    """The description of one of natives.py's models."""
+    own, latent = natives.FAMILIES[name]
+    return {"class": name, "config": own | config, "latent": list(latent), "text": [1, 5, natives.TEXT], "options": {}}
+
+
+WAN = family("WAN21_T2V")
+UNET = {
+    "class": "SD15",
+    "config": {
+        "image_size": 32,
+        "in_channels": 4,
+        "out_channels": 4,
+        "model_channels": 32,
+        "num_res_blocks": [1],
+        "channel_mult": [1],
+        "transformer_depth": [1],
+        "transformer_depth_output": [1, 1],
+        "transformer_depth_middle": 1,
+        "context_dim": natives.TEXT,
+        "use_spatial_transformer": True,
+        "use_linear_in_transformer": False,
+    },
+    "latent": [4, 8, 8],
+    "text": [1, 5, natives.TEXT],
+    "options": {},
+}
 
 
 def seeded(seed):
@@ -145,6 +175,11 @@ class Case:
         with self.trainable.load(adapter, checkpointing, silent, report or Report()) as network:
             yield network
 
+    def train(self, name="run", progress=silent, **settings):
+        """As a node does."""
+        with torch.inference_mode():
+            return train_lora(self.trainable, self.cache(), TrainSettings(**settings), self.folder / name, progress)
+
     def our_error(self, network):
         """The picture's, and the loss."""
         batch, generator = self.batch(), seeded(3)
@@ -186,6 +221,11 @@ class Case:
         )
         parts = comfy.utils.unpack_latents(found[0], [stream.shape for stream in self.streams])
         return parts[0].flatten(), sum(part.double().square().mean() for part in parts)
+
+    def hosts_output(self):
+        """The prediction itself, of a flow model of one stream."""
+        clean = self.stock.patcher.model.process_latent_in(self.streams[0])
+        return self.hosts_error()[0] + (torch.randn(clean.shape, generator=seeded(3)) - clean).flatten()
 
     @contextmanager
     def beside(self, adapter):

@@ -17,8 +17,6 @@ from stock_cases import Case, distance, state
 import comfy.sd
 import comfy.utils
 from comfyui_version import __version__
-from pack.core.pipeline.training import train_lora
-from pack.core.settings.train import TrainSettings
 
 
 def figures(spec, folder):
@@ -28,9 +26,8 @@ def figures(spec, folder):
     adapter = case.adapter()
     found = {"gradient errors": case.gradient_errors(adapter)}
 
-    with torch.inference_mode():  # As a node is run.
-        settings = TrainSettings(steps=12, rank=4, learning_rate=3e-3, min_timestep=500, max_timestep=700)
-        trained = train_lora(case.trainable, case.cache(), settings, folder / "run")
+    trained = case.train(steps=12, rank=4, learning_rate=3e-3, min_timestep=500, max_timestep=700)
+    with torch.inference_mode():
         lora = comfy.utils.load_torch_file(str(trained.run.lora))
         merged = comfy.sd.load_lora_for_models(case.stock.patcher, None, lora, 1.0, 0)[0]
     found["report"] = trained.report.engaged

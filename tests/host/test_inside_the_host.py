@@ -1,0 +1,29 @@
+"""The checks in inside/ need the host's own environment, so they are pytest runs of their own there."""
+
+import os
+from pathlib import Path
+
+import pytest
+from comfy_server import QUIET, host_command
+from kit import run_process
+
+pytestmark = pytest.mark.host
+
+INSIDE = Path(__file__).parent / "inside"
+
+
+def check(folder, pattern):
+    (folder / "pytest.ini").write_text("[pytest]")
+    options = ["-q", "--tb=short", "-c", folder / "pytest.ini", "--confcutdir", INSIDE, "-p", "no:cacheprovider"]
+    command = host_command(Path(pytest.__file__).with_name("__main__.py"))
+    settings = QUIET | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    summary = run_process(*command, *options, *sorted(INSIDE.glob(pattern)), cwd=folder, env=os.environ | settings)
+    assert " passed" in summary and "skipped" not in summary
+
+
+def test_the_step_cache_on_five_native_families(tmp_path):
+    check(tmp_path, "check_step_cache.py")
+
+
+def test_stock_training_with_planted_faults_quantized_files_and_offloading(tmp_path):
+    check(tmp_path, "check_stock_*.py")
