@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk leaves the previous version in place."""
 
+import errno
 import itertools
 import json
 import os
@@ -56,7 +57,9 @@ def sweep_partials(folder: Path) -> None:
 
 def unwritable(path: Path, error: OSError) -> KilnError:
     remedy = "free some space or choose another folder"
-    if isinstance(error, PermissionError):  # Windows also says this of a file that a loader still has open.
+    if error.errno in (errno.EEXIST, errno.ENOTDIR, errno.ELOOP):
+        remedy = "a file or a broken link stands where a folder is needed, so choose another folder"
+    elif isinstance(error, PermissionError):  # Windows also says this of a file that a loader still has open.
         remedy = "check its permissions, and close or unload whatever has it open"
     return KilnError(f"Cannot write {path} ({error.strerror or error}): {remedy}.")
 

@@ -19,6 +19,8 @@ from .pixels import item_pixels, mask_entry
 from .store import KINDS, Store
 
 _DECODED_AHEAD_BYTES = 1 << 28
+_LONG_CAPTION = 4000
+"""Characters: about a thousand tokens of English."""
 
 
 def build_cache(
@@ -38,7 +40,8 @@ def build_cache(
         roots.check(folder / kind)
     cache = index(encoders, dataset, Store(folder), settings)
     pending = [entry for entry in missing(cache, progress) if int(entry.key[-8:], 16) % share[1] == share[0]]
-    imported, notes = set[str](), list[str]()
+    imported: set[str] = set()
+    notes: list[str] = []
     if settings.import_foreign:
         imported, notes = import_entries(encoders, cache, pending, roots, progress)
     todo = {kind: [entry for entry in pending if entry.kind == kind and entry.key not in imported] for kind in KINDS}
@@ -55,7 +58,19 @@ def build_cache(
         files, size = cache.store.prune(set(cache.needed()))
         notes.append(f"Pruned {files} unused files ({size / 1e6:,.1f} MB).")
     encoded = {entry.key for entry in pending} - imported
-    return _counted(replace(cache, notes=(*notes, *report.lines())), encoded, imported)
+    return _counted(replace(cache, notes=(*_long_captions(dataset), *notes, *report.lines())), encoded, imported)
+
+
+def _long_captions(dataset: Dataset) -> list[str]:
+    lengths = {item.path: max(map(len, item.variants)) for item in dataset.items}
+    long = sorted((path for path in lengths if lengths[path] > _LONG_CAPTION), key=lengths.__getitem__, reverse=True)
+    if not long:
+        return []
+    others = f", and {len(long) - 1} more have over {_LONG_CAPTION:,}" if len(long) > 1 else ""
+    return [
+        f"The caption of {long[0]} has {lengths[long[0]]:,} characters{others}: "
+        "a step on such a caption takes more time and memory, so shorten it unless that is meant."
+    ]
 
 
 def _encode_texts(

@@ -109,9 +109,15 @@ def _from_folder(folder: Path, conversions: Path | None, progress: Progress) -> 
 def _overridden(defaults: Defaults, folder: Path | None) -> Defaults:
     if folder is None or not (file := folder / "framekiln.json").is_file():
         return defaults
-    values, known = read_config(file).get("defaults", {}), [f.name for f in fields(Defaults) if f.type is not str]
-    if not isinstance(values, dict) or not all(k in known and isinstance(v, int | float) for k, v in values.items()):
+    values = read_config(file).get("defaults", {})
+    known = {field.name: field.type for field in fields(Defaults) if field.type is not str}
+    if not isinstance(values, dict) or not all(k in known and type(v) in (int, float) for k, v in values.items()):
         raise KilnError(f'"defaults" in {file} may hold only numbers for {", ".join(known)}: correct it.')
+    for name, value in values.items():
+        if known[name] in (int, int | None):
+            if value % 1 != 0:
+                raise KilnError(f"{name} is {value} in {file}: give a whole number.")
+            values[name] = int(value)
     return replace(defaults, **values)
 
 

@@ -1,8 +1,10 @@
 """Pieces that several families use."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -72,6 +74,16 @@ def embeddable(ids: Sequence[int], table: torch.nn.Embedding) -> Tensor:
             "use the tokenizers that belong to this text encoder."
         )
     return torch.tensor(ids, device=table.weight.device)
+
+
+def check_statistic(vae: NetworkSpec, key: str, shape: tuple[int, ...], *, positive: bool) -> None:
+    """The library builds a VAE whatever its config says of the latents' mean and deviation."""
+    values = np.array(getattr(vae.settings, key), dtype=object)
+    low = 0 if positive else -math.inf
+    if values.shape != shape or not all(
+        type(value) in (int, float) and low < value < math.inf for value in values.flat
+    ):
+        raise KilnError(f"The config of {vae.checkpoint.path} has no usable {key}: download it again.")
 
 
 def check_widths(specs: Mapping[str, NetworkSpec], links: Sequence[tuple[str, str, str, str]]) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..errors import KilnError
+from ..errors import KilnError, brief
 from ..progress import Progress, silent
 from . import stored_formats
 from .checkpoint import Checkpoint
@@ -142,8 +142,10 @@ class NetworkSpec:
         try:
             with _Weightless():
                 net = self.build(self.config)
-        except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
-            raise self._misfit(f"its sizes do not make a network ({error})") from error
+        except (KilnError, ImportError, MemoryError):
+            raise
+        except Exception as error:  # transformers checks a config with exceptions of its own.
+            raise self._misfit(f"its sizes do not make a network ({brief(error)})") from error
         for layer in net.modules():
             for name, parameter in list(layer.named_parameters(recurse=False)):
                 if not parameter.is_meta:

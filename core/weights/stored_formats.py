@@ -23,7 +23,7 @@ def check_formats(checkpoint: Checkpoint) -> None:
         notes = (checkpoint.read(key) for key in checkpoint.tensors if key.endswith(".comfy_quant"))
         described = [*layers.values(), *(json.loads(note.numpy().tobytes()) for note in notes)]
         formats = {_format_name(layer) for layer in described}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise KilnError(f"{checkpoint.path} has a damaged note of its quantization: download it again.") from error
     if unknown := sorted(formats.difference(_FORMATS)):
         raise KilnError(f"{checkpoint.path} is quantized as {', '.join(unknown)}: {_REMEDY}.")

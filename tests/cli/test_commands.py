@@ -65,7 +65,7 @@ def test_a_clip_is_written_as_mp4(tmp_path, capsys):
         ("sample --model nothing --prompt x --out {out}", "nothing does not exist"),
         ("sample --model {data} --prompt x --out {out}", "top folder of a diffusers model"),
         ("sample --model {data}/0.png --prompt x --out {out}", "not a safetensors file"),
-        ("sample --model tiny-anima --prompt x --out {data}/0.png", "Cannot write"),
+        ("sample --model tiny-anima --prompt x --out {data}/0.png", "stands where a folder is needed"),
         ("sample --model tiny-anima --prompt x --out {out} --lora {data}/gone", "Cannot read"),
         ("sample --model tiny-anima --prompt x --out {out} --steps -1", "steps is -1"),
         ("sample --model tiny-anima --prompt x --out {out} --steps many", "invalid int value"),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kit import CPU, command
+from kit import CPU, cached, command, pictures
 from PIL import Image
 
 from framekiln.core.errors import KilnError
@@ -58,3 +58,16 @@ def test_a_long_caption_is_taken_whole(name):
     sentence = "Morning light falls across the quay, where two boats lie moored. "
     short, long = (len(encoded(name, sentence * count)["states"]) for count in (6, 60))
     assert long > 9 * short
+
+
+def test_a_caption_that_is_long_or_too_long_is_named_by_its_file(tmp_path):
+    model = open_model("tiny-anima")
+    data = pictures(tmp_path / "data", 3)
+    assert not [note for note in cached(model, data, tmp_path / "cache").notes if "caption" in note]
+    (data / "0.txt").write_text("a red circle " * 320)
+    (data / "1.txt").write_text("a red circle " * 330)
+    for _ in ("encoded", "reused"):
+        assert "1.png has 4,289 characters, and 1 more" in cached(model, data, tmp_path / "cache").notes[0]
+    (data / "2.txt").write_text("ab, " * 2500)
+    with pytest.raises(KilnError, match=r"2\.png cannot be used.*more than the 8,192"):
+        cached(model, data, tmp_path / "cache")

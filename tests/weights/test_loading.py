@@ -295,3 +295,40 @@ net = spec.load(torch.{dtype}, torch.device('cpu'))
 print((status('VmHWM') - before) / sum(p.nbytes for p in net.parameters()))
 """
     assert 0.9 < float(run_process(sys.executable, "-P", "-c", script)) <= 1.3
+
+
+def folder_with(tmp_path, name, file, change):
+    folder = shutil.copytree(ASSETS / name, tmp_path / name)
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | change))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "change", "cause"),
+    [
+        ("tiny-anima", "framekiln.json", {"defaults": {"steps": 1.5}}, "steps is 1.5 in .*whole number"),
+        ("tiny-anima", "framekiln.json", {"defaults": {"rank": float("inf")}}, "rank is inf in .*whole number"),
+        ("tiny-anima", "framekiln.json", {"defaults": {"steps": True}}, "may hold only numbers"),
+        ("tiny-anima", "text_encoder/config.json", {"hidden_size": "4"}, "text_encoder is not .*hidden_size"),
+        ("tiny-hunyuan15", "text_encoder_2/config.json", {"d_model": "4"}, "text_encoder_2 is not a complete"),
+        ("tiny-anima", "vae/config.json", {"latents_mean": ["0"] * 16}, "vae has no usable latents_mean"),
+        ("tiny-anima", "vae/config.json", {"latents_std": [1, 1]}, "vae has no usable latents_std"),
+        ("tiny-hunyuan15", "vae/config.json", {"scaling_factor": 0}, "vae has no usable scaling_factor"),
+    ],
+)
+def test_a_config_with_a_wrong_kind_of_value_is_refused_by_name(tmp_path, name, file, change, cause):
+    with pytest.raises(KilnError, match=cause):
+        model = open_model(folder_with(tmp_path, name, file, change))
+        model.check(list(model.components))
+
+
+def test_a_whole_default_may_be_written_with_a_point(tmp_path):
+    defaults = {"width": 32.0, "height": 48, "steps": 1.0}
+    model = open_model(folder_with(tmp_path, "tiny-anima", "framekiln.json", {"defaults": defaults}))
+    assert sample(model, Request("a red circle", cfg=1), CPU).latent.shape[-2:] == (6, 4)
+
+
+def test_a_note_of_quantization_that_is_nested_without_end_is_damaged(tmp_path, tensors):
+    file = saved(tensors, tmp_path / "dit.safetensors", {"_quantization_metadata": "[" * 100_000})
+    with pytest.raises(KilnError, match="damaged note of its quantization"):
+        open_model(file).check(["dit"])

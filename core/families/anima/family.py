@@ -10,7 +10,7 @@ from torch import Tensor
 from ...model.base import Family, Footprint, Loaded, Tensors
 from ...settings.model import Defaults, VaeOptions
 from ...weights.spec import NetworkSpec
-from ..shared import TYPICAL_PROMPT, check_widths, embeddable
+from ..shared import TYPICAL_PROMPT, check_statistic, check_widths, embeddable
 from . import still
 from .denoiser import CONTEXT_ROWS, AnimaDenoiser, folds_padding
 from .parts import PARTS
@@ -93,3 +93,6 @@ class Anima(Family):
             ("vae", "z_dim", "dit", "out_channels"),
         ]
         check_widths(specs, links)
+        if vae := specs.get("vae"):
+            check_statistic(vae, "latents_mean", (vae.settings.z_dim,), positive=False)
+            check_statistic(vae, "latents_std", (vae.settings.z_dim,), positive=True)

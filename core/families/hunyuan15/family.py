@@ -14,7 +14,7 @@ from ...model.base import Family, Footprint, Loaded, Tensors
 from ...settings.model import Defaults, VaeOptions
 from ...weights.checkpoint import read_config
 from ...weights.spec import NetworkSpec
-from ..shared import TYPICAL_PROMPT, check_widths, embeddable
+from ..shared import TYPICAL_PROMPT, check_statistic, check_widths, embeddable
 from . import prompt, vision
 from .denoiser import Hunyuan15Denoiser
 from .musubi_cache import MusubiCache
@@ -133,6 +133,8 @@ class Hunyuan15(Family):
             ("vae", "latent_channels", "dit", "out_channels"),
         ]
         check_widths(specs, links)
+        if vae := specs.get("vae"):
+            check_statistic(vae, "scaling_factor", (), positive=True)
 
 
 def _telling_name(path: Path) -> str:
