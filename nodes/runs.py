@@ -34,7 +34,8 @@ def preview_prompts_input() -> Any:
         multiline=True,
         optional=True,
         placeholder="Preview prompts, one per line",
-        tooltip="One per line. Each is sampled at the start and at every checkpoint.",
+        tooltip="One per line, sampled at the start and at every checkpoint. A line may end in kohya's options: "
+        "--w width, --h height, --f frames, --d seed, --s steps, --l CFG, --n negative prompt.",
     )
 
 
@@ -61,7 +62,8 @@ def lora_and_preview_outputs() -> list[Any]:
 
 
 def take_train_settings(inputs: dict[str, Any]) -> TrainSettings:
-    prompts = tuple(filter(None, map(str.strip, inputs.pop("preview_prompts", "").splitlines())))
+    lines = map(str.strip, inputs.pop("preview_prompts", "").splitlines())
+    prompts = tuple(line for line in lines if line and not line.startswith("# "))  # A comment in kohya's files.
     start = _start_file(inputs.pop("start_from", NONE))
     return TrainSettings(**take_settings(inputs, TrainSettings), preview_prompts=prompts, start_from=start)
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 from safetensors import SafetensorError
@@ -24,7 +25,9 @@ KINDS = ("latents", "text", "start", "mask")
 _ENTRY = re.compile(r"[0-9a-f]{40}\.safetensors")
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}" + re.escape(PARTIAL_SUFFIX))
 _ABANDONED_SECONDS = 3600
-_HEADER_BYTES = 2048
+_LAYOUT_SUM = "layout_crc32"
+_MOST_HEADER_BYTES = 1 << 20
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, SafetensorError)
 
 
 def key_for(kind: str, *facts: object) -> str:
@@ -47,11 +50,13 @@ class Store:
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise FloatingPointError(key)
-        body = _body(safetensors.torch.save(tensors))
+        plain = safetensors.torch.save(tensors)
+        body = _body(plain)
         # The file's time is set to a past second that the header names. While the two agree nobody has touched the
         # file, and `has` need not read it. An even second survives FAT's clock.
         seal = int(time.time()) // 2 * 2 - 2
         metadata = {"format": FORMAT, "crc32": str(zlib.crc32(body)), "bytes": str(len(body)), "seal": str(seal)}
+        metadata[_LAYOUT_SUM] = _layout_sum(_header(plain))
         with replacing(Path(self.path(key)), durable=False) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, metadata))
             with suppress(OSError):
@@ -59,32 +64,50 @@ class Store:
 
     def has(self, key: str) -> bool:
         """Whether the entry is there and whole."""
+        if self._is_sealed(key):
+            return True
         try:
-            with open(self.path(key), "rb", buffering=0) as file:
-                status, head = os.fstat(file.fileno()), file.read(_HEADER_BYTES)
-            metadata, start = _header(head)
-            if status.st_size == start + int(metadata["bytes"]) and status.st_mtime == int(metadata["seal"]):
-                return True
-            self.read(key)
-        except (OSError, ValueError, KeyError, TypeError, DamagedEntryError):
+            seal = int(self._verified(key)[1]["seal"])
+        except _DAMAGE:
             return False
         with suppress(OSError):
-            os.utime(self.path(key), (int(metadata["seal"]),) * 2)
+            os.utime(self.path(key), (seal, seal))
         return True
 
     def read(self, key: str) -> dict[str, Tensor]:
-        path = Path(self.path(key))
         try:
-            data = path.read_bytes()
-            if str(zlib.crc32(_body(data))) != _header(data)[0]["crc32"]:
-                raise ValueError("checksum")
-            return safetensors.torch.load(data)
-        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-            with suppress(OSError):
-                os.utime(path)  # Breaks the seal, so that the next build looks closely.
+            return self._verified(key)[0]
+        except _DAMAGE as error:
+            if self._is_sealed(key):  # The disk is at fault, and seldom for one file alone.
+                self._break_seals()
             raise DamagedEntryError(
-                f"The cache entry {path} is missing or damaged: run again to rebuild it."
+                f"The cache entry {self.path(key)} is missing or damaged: run again to rebuild it."
             ) from error
+
+    def _is_sealed(self, key: str) -> bool:
+        """By the header, size and time alone."""
+        try:
+            with open(self.path(key), "rb") as file:
+                status, head = os.fstat(file.fileno()), file.read(8)
+                head += file.read(min(_body_start(head) - 8, _MOST_HEADER_BYTES))
+            metadata = _metadata(head)
+            return status.st_size == len(head) + int(metadata["bytes"]) and status.st_mtime == int(metadata["seal"])
+        except _DAMAGE:
+            return False
+
+    def _verified(self, key: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+        data = Path(self.path(key)).read_bytes()
+        metadata = _metadata(data)
+        if str(zlib.crc32(_body(data))) != metadata["crc32"]:
+            raise ValueError("checksum")
+        return safetensors.torch.load(data), metadata
+
+    def _break_seals(self) -> None:
+        """So that the next build reads every entry."""
+        for key, path, _ in self._files():
+            if key and not os.path.islink(path):
+                with suppress(OSError):
+                    os.utime(path)
 
     def size(self) -> int:
         return sum(size for _, _, size in self._files())
@@ -112,11 +135,27 @@ class Store:
                         yield None, entry.path, status.st_size
 
 
-def _header(data: bytes) -> tuple[dict[str, str], int]:
-    """The metadata, and where the tensors' bytes begin."""
-    start = 8 + int.from_bytes(data[:8], "little")
-    return json.loads(data[8:start])["__metadata__"], start
+def _body_start(data: bytes) -> int:
+    return 8 + int.from_bytes(data[:8], "little")
 
 
 def _body(data: bytes) -> memoryview:
-    return memoryview(data)[8 + int.from_bytes(data[:8], "little") :]
+    return memoryview(data)[_body_start(data) :]
+
+
+def _header(data: bytes) -> dict[str, Any]:
+    return dict(json.loads(data[8 : _body_start(data)]))
+
+
+def _layout_sum(header: dict[str, Any]) -> str:
+    """Of the tensors' names, types and shapes."""
+    return str(zlib.crc32(json.dumps(header, sort_keys=True).encode()))
+
+
+def _metadata(data: bytes) -> dict[str, str]:
+    """Raises if the header is damaged. The first release kept no checksum of it."""
+    header = _header(data)
+    metadata = dict(header.pop("__metadata__"))
+    if _LAYOUT_SUM in metadata and metadata[_LAYOUT_SUM] != _layout_sum(header):
+        raise ValueError("checksum")
+    return metadata

@@ -48,7 +48,7 @@ class Launch:
 def launched(args: Namespace, bars: Bars) -> Iterator[Launch]:
     """Alone or under torchrun, where only the first rank shows anything.
 
-    Ctrl-C or SIGTERM cancels at the next call of `progress`, so never halfway through a step or a save. A second
+    A signal to stop cancels at the next call of `progress`, so never halfway through a step or a save. A second
     Ctrl-C does not wait.
     """
     require("safetensors")
@@ -69,10 +69,16 @@ def launched(args: Namespace, bars: Bars) -> Iterator[Launch]:
 
     with ExitStack() as handlers, joined(args.device) as (ranks, device):
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _stop_signals():
                 handlers.callback(signal.signal, number, signal.signal(number, remember))
         args.json = args.json and ranks.is_main
         yield Launch(ranks, device, progress)
+
+
+def _stop_signals() -> list[signal.Signals]:
+    """With a closed terminal, unless under `nohup`, and Windows' Ctrl-Break."""
+    more = [number for number in signal.Signals if number.name in ("SIGHUP", "SIGBREAK")]
+    return [signal.SIGINT, signal.SIGTERM, *(number for number in more if signal.getsignal(number) != signal.SIG_IGN)]
 
 
 def read_dataset(args: Namespace, media: MediaSpec, launch: Launch) -> Dataset:

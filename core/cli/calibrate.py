@@ -7,18 +7,18 @@ from ..errors import KilnError
 from ..files import require_writable, unused_name
 from . import sample
 from .display import Bars, CommandResult
-from .flags import path
+from .flags import Once, path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--prompt", default="a red circle", help="one like those you will use")
+    parser.add_argument("--prompt", action=Once, default="a red circle", help="one like those you will use")
     parser.add_argument("--out", type=path, metavar="DIR", help="for the picture (default: beside the profile)")
     parser.add_argument("--no-compare", action="store_true", help="save the profile only: one run, not about seven")
     sample.add_request(parser)
 
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
-    model, request = sample.prepare(args)
+    model, request = sample.prepare(args, args.prompt)
     from ..devices import pick_device
     from ..media.charts import save_png
     from ..sample.compare import calibrate, compare

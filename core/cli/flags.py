@@ -1,6 +1,6 @@
 """Flags from declared settings, and the values that they were given."""
 
-from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,15 @@ def path(text: str) -> Path:
     except KilnError as error:
         raise ArgumentTypeError(str(error).rstrip(".")) from error
     return Path(text) if cleaned != Path(text) and Path(text).exists() else cleaned
+
+
+class Once(Action):
+    """For a flag that a user may well repeat in the hope of getting both."""
+
+    def __call__(self, parser: ArgumentParser, args: Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(args, self.dest) is not self.default:
+            parser.error(f"{flag} is given twice: give one, and run the command again for the other")
+        setattr(args, self.dest, value)
 
 
 def add_flags(group: Any, settings: type, *names: str, **more: Any) -> None:

@@ -5,7 +5,7 @@ import io
 import json
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import NoReturn
 
 from ..errors import KilnError, explained
@@ -62,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"framekiln: {escaped(str(error)).replace(chr(10), ' ')}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("framekiln: cancelled; run the same command again to go on from what was saved.", file=sys.stderr)
+        with suppress(OSError):  # The terminal may have been closed.
+            print("framekiln: cancelled; run the same command again to go on from what was saved.", file=sys.stderr)
         return 130
     text = json.dumps(outcome.fields) if args.json else escaped(outcome.text)
     encoding = sys.stdout.encoding or "utf-8"

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ..report import Report
 from ..settings.request import Request
 from . import options
 from .display import Bars, CommandResult
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--prompt", required=True)
+    parser.add_argument("--prompt", action="append", required=True, help="may be repeated; each gets the same seed")
     parser.add_argument("--out", type=path, required=True, metavar="DIR", help="nothing in it is overwritten")
     add_request(parser)
     group = parser.add_argument_group("step cache")
@@ -32,8 +33,8 @@ def add_request(parser: ArgumentParser) -> None:
     options.add_profiles(group)
 
 
-def prepare(args: Namespace) -> tuple["Model", Request]:
-    request = Request(args.prompt, **given(args, Request), vae=options.vae_from(args))
+def prepare(args: Namespace, prompt: str) -> tuple["Model", Request]:
+    request = Request(prompt, **given(args, Request), vae=options.vae_from(args))
     model = options.with_loras(args, options.runnable_model(args))
     from ..data.pixels import open_picture
 
@@ -43,7 +44,8 @@ def prepare(args: Namespace) -> tuple["Model", Request]:
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
     step_cache = options.step_cache_from(args)
-    model, request = prepare(args)
+    model, first = prepare(args, args.prompt[0])
+    requests = [replace(first, prompt=prompt) for prompt in args.prompt]
     from ..devices import pick_device
     from ..files import require_writable
     from ..sample.output import save_all
@@ -51,7 +53,16 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
 
     require_writable(args.out)
     model = replace(model, step_cache=step_cache)
-    result = sample(model, request, pick_device(args.device), profiles=args.profiles, progress=progress)
-    files = [str(file) for file in save_all(result.pixels, args.out, f"seed-{request.seed}", model.defaults.fps)]
-    fields = {"files": files, "steps": result.steps, "computed_steps": result.computed_steps, "seconds": result.seconds}
-    return CommandResult("\n".join([result.describe(), *files]), fields | result.report.as_json())
+    report, lines, files = Report(), [], []
+    totals = {"steps": 0, "computed_steps": 0, "seconds": 0.0}
+    for request in requests:
+        result = sample(model, request, pick_device(args.device), profiles=args.profiles, progress=progress)
+        saved = list(map(str, save_all(result.pixels, args.out, model, request)))
+        lines += [result.describe(), *saved]
+        files += saved
+        totals = {name: total + getattr(result, name) for name, total in totals.items()}
+        report.engaged |= result.report.engaged
+        report.not_engaged |= result.report.not_engaged
+        for note in result.report.notes:
+            report.note(note)
+    return CommandResult("\n".join(lines), {"files": files, **totals, **report.as_json()})

@@ -20,7 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     # torchrun takes --run for a shortened --run-path, unless a -- comes before the command.
     add("--run", "--run-dir", type=path, required=True, metavar="DIR", help="The run's folder.")
     add_flags(group, TrainSettings, "steps", required=True, help=declared(TrainSettings)["steps"].help)
-    add("--preview", dest="preview_prompts", action="append", metavar="PROMPT", help="May be given several times.")
+    preview = "May be given several times, and may end in kohya's --w, --h, --f, --d, --s, --l and --n."
+    add("--preview", dest="preview_prompts", action="append", metavar="PROMPT", help=preview)
     add_flags(group, TrainSettings, *(name for name in declared(TrainSettings) if name not in ("steps", "task")))
 
 

@@ -12,7 +12,7 @@ from ..settings.model import PRECISIONS, TINY_MODELS
 from ..settings.world import CameraSettings, WorldRequest
 from . import options
 from .display import Bars, CommandResult
-from .flags import add_flags, given, path
+from .flags import Once, add_flags, given, path
 
 if TYPE_CHECKING:
     from ..families.sana_wm.camera.path import CameraPath
@@ -30,7 +30,7 @@ _CANCELLED = 130
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--image", type=path, required=True, metavar="FILE", help="the start picture")
-    parser.add_argument("--prompt", required=True, help="describes the scene")
+    parser.add_argument("--prompt", action=Once, required=True, help="describes the scene")
     parser.add_argument("--out", type=path, required=True, metavar="DIR", help="nothing in it is overwritten")
     parser.add_argument("--format", choices=("mp4", "png"), default="mp4", help="png is a folder with a file per frame")
     _add_camera(parser)
@@ -96,13 +96,22 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
 
     camera, picture, device = _camera(args), open_picture(args.image), pick_device(args.device)
     require(*MODELS)
+    from ..media.parameters import parameters_text
     from ..world.output import Recording
     from ..world.plan import plan_walk
     from ..world.walk import walk
 
     require_writable(args.out)
-    plan, result = plan_walk(_model(args, progress), request, picture, camera, device), None
-    recording = Recording(args.out, f"world-{request.seed}", args.format)
+    model = _model(args, progress)
+    plan, result = plan_walk(model, request, picture, camera, device), None
+    about = {
+        "Seed": request.seed,
+        "Model": model.name,
+        "Actions": args.actions,
+        "Poses": args.poses and args.poses.name,
+    }
+    parameters = parameters_text(request.prompt, request.negative, about)
+    recording = Recording(args.out, f"world-{request.seed}", args.format, parameters)
     with recording.taking() as take:
         try:
             result = walk(plan, take, profiles=options.profiles_from(args), progress=progress)

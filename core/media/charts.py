@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from ..files import write_bytes
+from .parameters import PNG_KEY
 from .types import CHART_MARK, MARK, PICTURE_MARK
 
 _INK, _FAINT, _GAP = "#222222", "#e4e4e4", 8
@@ -28,10 +29,12 @@ def to_image(frame: Any) -> Image.Image:
     return Image.fromarray(frame.mul(255).round().byte().numpy())
 
 
-def save_png(path: Path, image: Image.Image) -> None:
+def save_png(path: Path, image: Image.Image, parameters: str = "") -> None:
     """Marked as ours, so that it does not join a dataset by accident."""
     buffer, text = io.BytesIO(), PngImagePlugin.PngInfo()
     text.add_text(MARK, image.info.get(MARK, PICTURE_MARK))
+    if parameters:
+        text.add_text(PNG_KEY, parameters)
     image.save(buffer, "PNG", pnginfo=text)
     write_bytes(path, buffer.getvalue(), durable=False)
 

@@ -10,15 +10,16 @@ import numpy as np
 
 from ..errors import KilnError
 from ..files import replacing
+from .parameters import MP4_KEY
 
 _BT709 = 1
 _LIMITED_RANGE = 1
 _FULL_RANGE = 2
 
 
-def write_mp4(path: Path, frames: np.ndarray, fps: int) -> None:
+def write_mp4(path: Path, frames: np.ndarray, fps: int, parameters: str = "") -> None:
     """Write uint8 [frames, height, width, 3] as H.264 in BT.709. An odd side grows by a repeat of its edge."""
-    with mp4_writer(path, fps) as video:
+    with mp4_writer(path, fps, parameters) as video:
         video.add(frames)
 
 
@@ -65,7 +66,7 @@ class Mp4:
 
 
 @contextmanager
-def mp4_writer(path: Path, fps: int) -> Iterator[Mp4]:
+def mp4_writer(path: Path, fps: int, parameters: str = "") -> Iterator[Mp4]:
     """Encodes frames as they are added. The video appears at `path` if the block succeeds."""
     if not 1 <= fps <= 1000:
         raise KilnError(f"Cannot write {path} at {fps} frames a second: choose a rate from 1 to 1000.")
@@ -74,6 +75,8 @@ def mp4_writer(path: Path, fps: int) -> Iterator[Mp4]:
     with replacing(path) as partial:
         try:
             with av.open(f"file:{partial.absolute()}", "w", format="mp4", options={"movflags": "+faststart"}) as file:
+                if parameters:
+                    file.metadata[MP4_KEY] = parameters
                 yield (video := Mp4(path, file, fps))
                 video.finish()
         except av.FFmpegError as error:

@@ -9,6 +9,7 @@ from ..limits import MAX_SEED, within
 from .dataset import MediaSpec
 from .declaring import check, setting
 from .model import Defaults
+from .preview_lines import PreviewLine
 from .request import MAX_FRAMES, MAX_SIDE, SIZE_STEP, Request
 
 SCHEDULES = ("constant", "linear", "cosine")
@@ -109,13 +110,16 @@ class TrainSettings:
     def previews(self, media: MediaSpec | None = None) -> list[Request]:
         """With `media`, their sizes are checked against it too."""
         shared = {name: getattr(self, f"preview_{name}") for name in ("steps", "cfg", "width", "height", "frames")}
-        try:
-            requests = [Request(prompt, self.preview_negative, self.seed, **shared) for prompt in self.preview_prompts]
-            if media and requests:
-                requests[0].require_fit(media)
-            return requests
-        except KilnError as error:
-            raise KilnError(f"For the previews, {str(error)[0].lower()}{str(error)[1:]}") from None
+        requests = []
+        for line in self.preview_prompts:
+            try:
+                request = PreviewLine.parse(line).request(Request("", self.preview_negative, self.seed, **shared))
+                if media:
+                    request.require_fit(media)
+            except KilnError as error:
+                raise KilnError(f"For the preview {line[:60]!r}, {str(error)[0].lower()}{str(error)[1:]}") from None
+            requests.append(request)
+        return requests
 
     def filled(self, defaults: Defaults) -> "TrainSettings":
         rank = self.rank or defaults.rank

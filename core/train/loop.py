@@ -17,7 +17,7 @@ from ..threads import prefetched
 from .adapter.adapter import Adapter
 from .adapter.start import load_start
 from .loader import BatchLoader, SeededBatch
-from .notes import describe_outcome, describe_resuming, describe_trainer
+from .notes import describe_outcome, describe_previews, describe_resuming, describe_trainer
 from .plan import RunPlan, fitted_to_memory
 from .previews import Previews
 from .ranks import Ranks
@@ -61,6 +61,7 @@ def train(
     cache = _in_the_runs_order(cache, run, ranks)
     loader = BatchLoader(cache, settings, model.encoders.media, model.device)
     model, settings = fitted_to_memory(model, plan, loader, report)
+    describe_previews(settings, report)
     with ExitStack() as stack:
         held, record, standing = None, {}, None
         if ranks.is_main:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..devices import dtype_name
 from ..report import Report
+from ..settings.preview_lines import OPTIONS, PreviewLine
 from ..settings.train import TrainSettings
 from ..weights.factors import TITLES
 from .loader import BatchLoader
@@ -31,6 +32,12 @@ def describe_resuming(run: Run, step: int, events: Sequence[Event], settings: Tr
                 f"learning rate {now / before:,.1f} times at step {step}, from {before:.3g} to {now:.3g}. "
                 "For a gentler end, start a new run from the LoRA at a low rate."
             )
+
+
+def describe_previews(settings: TrainSettings, report: Report) -> None:
+    if unused := sorted({name for line in settings.preview_prompts for name in PreviewLine.parse(line).unused()}):
+        known = ", ".join(f"--{name}" for name in OPTIONS)
+        report.not_engaged[f"{', '.join(unused)} in the preview prompts"] = f"a preview takes only {known}"
 
 
 def describe_outcome(model: Trainable, run: Run, loader: BatchLoader, report: Report) -> None:

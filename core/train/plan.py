@@ -49,7 +49,9 @@ def plan_run(model: Trainable, settings: TrainSettings, ranks: int = 1) -> RunPl
     layers = chosen_layers(model.layers(), settings, title)
     if settings.preview_prompts and not media.video and (settings.preview_frames or 1) > 1:
         raise KilnError(f"{title} makes pictures, but preview_frames is {settings.preview_frames}: set it to 1.")
-    settings.previews(media)
+    for request in settings.previews(media):
+        if not media.video and (request.frames or 1) > 1:
+            raise KilnError(f"{title} makes pictures, but a preview prompt has --f {request.frames}: leave that out.")
     start = model.read_lora(settings.start_from) if settings.start_from else None
     if start:
         settings = fitted(settings, start, {layer.path for layer in layers})

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageSequence
+from PIL import ExifTags, Image, ImageSequence
 from torch import Tensor
 
 from ..cache.index import Cache
@@ -17,6 +17,7 @@ from ..cache.pixels import item_pixels
 from ..errors import KilnError, explained
 from ..files import write_bytes
 from ..media.charts import save_png, to_image
+from ..media.parameters import parameters_text, request_fields
 from ..progress import Progress
 from ..settings.request import Request
 from ..settings.train import TrainSettings
@@ -34,6 +35,7 @@ class Previews:
     def __init__(self, model: Trainable, cache: Cache, settings: TrainSettings) -> None:
         self._model = model
         self._cache = cache
+        self._lines = settings.preview_prompts
         self._requests = [_filled(request, model, cache) for request in settings.previews()]
         self._encoded: dict[int, Any] = {}
         self._failures: dict[int, str] = {}
@@ -47,7 +49,7 @@ class Previews:
                 self._encoded[number] = self._model.encode_preview(request, progress)
 
     def make(self, number: int, network: TrainingNetwork, run: Run, step: int, tick: Tick) -> Event:
-        about = {"step": step, "number": number, "prompt": self._requests[number].prompt}
+        about = {"step": step, "number": number, "prompt": self._lines[number]}
         if number in self._encoded:
             with self._attempt(number, tick) as progress:
                 pixels = network.preview(self._requests[number], self._encoded[number], progress)
@@ -55,9 +57,14 @@ class Previews:
                     raise KilnError("The sample holds NaN or infinite values: lower the learning rate, or use fp32.")
                 progress("Saving", 0, 1)  # The last chance to learn that the folder has been moved.
                 file = run.preview(step, number, ".png" if len(pixels) == 1 else ".webp")
-                _save(file, pixels, self._model.defaults.fps)
+                _save(file, pixels, self._model.defaults.fps, self._parameters(number, run, step))
                 return {"event": "preview", **about, "file": run.relative(file)}
         return {"event": "preview_failed", **about, "reason": self._failures[number]}
+
+    def _parameters(self, number: int, run: Run, step: int) -> str:
+        request = self._requests[number]
+        fields = request_fields(request) | {"Model": self._model.name, "Run": run.folder.name, "Training step": step}
+        return parameters_text(request.prompt, request.negative, fields)
 
     @contextmanager
     def _attempt(self, number: int, tick: Tick) -> Iterator[Progress]:
@@ -133,11 +140,12 @@ def _first_frame(cache: Cache) -> Image.Image:
     return Image.fromarray(item_pixels(replace(item, frames=1), False)[0].numpy())
 
 
-def _save(file: Path, pixels: Tensor, fps: int) -> None:
+def _save(file: Path, pixels: Tensor, fps: int, parameters: str) -> None:
     first, *rest = map(to_image, pixels)
     if not rest:
-        save_png(file, first)
+        save_png(file, first, parameters)
         return
-    buffer = io.BytesIO()
-    first.save(buffer, "WEBP", save_all=True, append_images=rest, duration=round(1000 / fps), quality=90)
+    buffer, exif = io.BytesIO(), Image.Exif()
+    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment] = b"UNICODE\0" + parameters.encode("utf-16-be")
+    first.save(buffer, "WEBP", save_all=True, append_images=rest, duration=round(1000 / fps), quality=90, exif=exif)
     write_bytes(file, buffer.getvalue(), durable=False)

@@ -15,8 +15,9 @@ from ..settings.sana_wm import FPS
 class Recording:
     """An "mp4" file, or a folder with a "png" file per frame, under a name that is not yet taken."""
 
-    def __init__(self, folder: Path, stem: str, format: str) -> None:
+    def __init__(self, folder: Path, stem: str, format: str, parameters: str = "") -> None:
         sweep_partials(folder)
+        self._parameters = parameters
         self._video = format == "mp4"
         self.path = unused_name(folder, stem, ".mp4" if self._video else "")
         self.files = [self.path] if self._video else []
@@ -28,7 +29,7 @@ class Recording:
         if not self._video:
             yield self._save_pictures
             return
-        with mp4_writer(self.path, FPS) as video:
+        with mp4_writer(self.path, FPS, self._parameters) as video:
 
             def encode(frames: Tensor) -> None:
                 try:
@@ -40,6 +41,6 @@ class Recording:
 
     def _save_pictures(self, frames: Tensor) -> None:
         for frame in frames:
-            save_png(file := self.path / f"{self.frames:05}.png", to_image(frame))
+            save_png(file := self.path / f"{self.frames:05}.png", to_image(frame), self._parameters)
             self.files.append(file)
             self.frames += 1

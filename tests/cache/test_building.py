@@ -124,15 +124,36 @@ def test_a_damaged_entry_is_rebuilt(build, damage):
     assert torch.equal(cache.store.read(cache.entries[1].latents[0])["latent"], whole)
 
 
-def test_silent_rot_is_caught_on_reading_and_then_rebuilt(build):
-    cache = build()
-    file = Path(cache.store.path(cache.entries[0].texts[0]))
-    status = file.stat()
-    file.write_bytes(file.read_bytes()[:-2] + b"\x55\x55")
+def rot(cache, key, damage):
+    """With its size and time intact."""
+    file = Path(cache.store.path(key))
+    status, data = file.stat(), file.read_bytes()
+    assert damage(data) != data and len(damage(data)) == len(data)
+    file.write_bytes(damage(data))
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_silent_rot_is_caught_on_reading_and_one_build_mends_all_of_it(build):
+    cache = build()
+    first, second, third, _ = cache.entries
+    for key in (*first.texts, *second.texts, *second.latents, *third.latents):
+        rot(cache, key, lambda data: data[:-1] + bytes([data[-1] ^ 1]))
     with pytest.raises(DamagedEntryError, match="run again"):
-        cache.store.read(cache.entries[0].texts[0])
-    assert counts(build()) == (0, 1)
+        cache.store.read(first.texts[0])
+    assert counts(build()) == (2, 2) and all(map(cache.store.read, cache.needed()))
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"F32", b"I32"), (b'"latent"', b'"latemt"'), (b"8,8]", b"64] ")])
+def test_rot_in_an_entrys_header_is_rebuilt(build, old, new):
+    cache = build()
+    rot(cache, cache.entries[0].latents[0], lambda data: data.replace(old, new, 1))
+    assert counts(build()) == (1, 0)
+
+
+def test_an_entry_of_many_tensors_is_found_again(build):
+    store, key = build().store, f"text/{'0' * 40}"
+    store.write(key, {f"tensor {number}": torch.ones(1) for number in range(100)})
+    assert store.has(key)
 
 
 def test_a_copied_cache_is_reused(tmp_path, build):

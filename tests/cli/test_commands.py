@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,6 +13,8 @@ from oracles import REPO
 from PIL import Image
 
 from framekiln.core import requirements
+from framekiln.core.cli import display
+from framekiln.core.cli.main import main
 from framekiln.core.demo import run as demo
 from framekiln.core.demo.lessons import NEW_MOTION
 from framekiln.core.errors import KilnError, explained
@@ -47,7 +50,30 @@ def test_cache_train_and_sample(tmp_path, capsys):
     assert (tuned["steps"], tuned["computed_steps"]) == (2, 2) and "60 modules matched, strength 2" in str(
         tuned["engaged"]
     )
-    assert len({Path(file).read_bytes() for file in plain["files"] + tuned["files"]}) == 4
+    assert len({Image.open(file).tobytes() for file in plain["files"] + tuned["files"]}) == 4
+    recorded = Image.open(tuned["files"][1]).info["parameters"]
+    assert recorded.startswith("a red circle\nSteps: 2, ") and str(tmp_path) not in recorded
+    assert 'Model: tiny-anima, LoRAs: "run/lora.safetensors: 2", Batch size: 2, Batch pos: 1' in recorded
+
+
+def test_every_prompt_is_sampled_as_it_would_be_alone(tmp_path, capsys):
+    flags = ("sample", *TINY, "--out", tmp_path, "--steps", 2, "--seed", 7, "--negative", "猫")
+    both = command(capsys, *flags, "--prompt", "a red circle", "--prompt", "a blue square")
+    first, second = map(Image.open, both["files"])
+    alone = Image.open(*command(capsys, *flags, "--prompt", "a blue square")["files"])
+    assert first.tobytes() != second.tobytes() == alone.tobytes() and both["steps"] == 4
+    assert second.info["parameters"].startswith("a blue square\nNegative prompt: 猫\n")
+    assert "Seed: 7, Size: 64x64" in second.info["parameters"]
+
+
+def test_redirected_output_gets_progress_in_whole_lines(tmp_path, capsys, monkeypatch):
+    train = ["train", str(pictures(tmp_path / "data", 1)), *TINY, "--cache-dir", str(tmp_path / "cache"), "--run"]
+    monkeypatch.setattr(display, "_QUIET_SECONDS", 1000)
+    for seconds, steps in ((1000, ["1"]), (0, ["1", "2", "3"])):
+        monkeypatch.setattr(display, "_LOG_SECONDS", seconds)
+        assert main([*train, str(tmp_path / str(seconds)), "--steps", "4", "--blocks", "0"]) == 0
+        log = capsys.readouterr().err
+        assert re.findall(r"^Training: +\d+% (\d)/4 \[.*, loss [\d.]+\]$", log, re.M) == steps and "\r" not in log
 
 
 def test_a_clip_is_written_as_mp4(tmp_path, capsys):
@@ -56,6 +82,7 @@ def test_a_clip_is_written_as_mp4(tmp_path, capsys):
     result = command(capsys, "sample", "--model", "tiny-hunyuan15", *flags)
     with av.open(result["files"][0]) as file:
         assert ([frame.width for frame in file.decode(video=0)], file.streams.video[0].average_rate) == ([64] * 13, 24)
+        assert file.metadata["comment"].startswith("a red circle moving up\nSteps: 2, ")
     assert "trim" in result["engaged"]
 
 
@@ -73,6 +100,8 @@ def test_a_clip_is_written_as_mp4(tmp_path, capsys):
         ("sample --model tiny-anima --prompt x --out {out} --table nope", "choose one of calibrated"),
         ("sample --model tiny-anima --prompt x --out {out} --device cuda:99", "finds no device"),
         ("sample --model tiny-hunyuan15 --prompt x --out {out} --image {data}/0.txt", "0.txt"),
+        ("calibrate --model tiny-anima --prompt x --prompt y", "--prompt is given twice"),
+        ("world --prompt x --prompt y", "--prompt is given twice"),
         ("dataset {out} --model tiny-anima", "out"),
         ("dataset {clips} --model tiny-hunyuan15 --frames 33", "too"),
         ("cache {data} --model tiny-anima --resolution 0", "esolution"),

@@ -48,6 +48,7 @@ def test_a_pose_file_gives_the_sampler_s_frames_as_pictures(capsys, world, pictu
     files = command(capsys, *world, *TINY, *flags)["files"]
     expected = walked(open_model("tiny-sana-wm"), picture, "iw-24")[0].mul(255).round().byte()
     assert torch.equal(torch.tensor(np.stack([np.asarray(Image.open(file)) for file in files])), expected)
+    assert Image.open(files[-1]).info["parameters"] == f"{PROMPT}\nSeed: 3, Model: tiny-sana-wm, Poses: poses.npy"
 
 
 def test_the_bidirectional_mode_finds_its_profile(capsys, world, sana_diffusers):

@@ -100,7 +100,53 @@ def test_other_data_under_one_name_is_a_new_run_which_the_panel_follows(server, 
     assert (reply["run"], reply["title"]) == (f"{folder}-2", "twice?-2")
 
 
-@pytest.mark.parametrize("name", ["../outside", "linked", "a/../../outside", "/outside", "C:\\outside", "nul", "a\nb"])
+def test_the_node_runs_again_only_when_a_lora_of_its_run_or_of_a_fork_changes(server, graph):
+    workflow = graph(run_name="stamped", steps=1, blocks="0")
+    server.run(workflow)
+    workflow["2"]["inputs"]["trigger_word"] = "other"
+    server.run(workflow)
+    fork = run_of(server, "stamped-2")
+
+    def runs_again():
+        """Every call draws the plot."""
+        fork.plot.unlink(missing_ok=True)
+        server.run(workflow)
+        return fork.plot.exists()
+
+    assert not runs_again()
+    for file in (fork.lora, fork.best):
+        data = file.read_bytes()
+        file.unlink()
+        assert runs_again() and file.read_bytes() == data and not runs_again()
+    shutil.rmtree(fork.folder)
+    assert runs_again() and fork.lora.is_file() and not runs_again()
+
+
+def test_a_run_that_the_user_named_with_a_number_is_not_the_first_ones(server, graph):
+    first, second = graph(run_name="cat", steps=1, blocks="0"), graph(run_name="cat-2", steps=1, blocks="0")
+    second["2"]["inputs"]["trigger_word"] = "other"
+    server.run(first), server.run(second)
+    lora = run_of(server, "cat-2").lora.read_bytes()
+    assert server.call("/framekiln/run?name=cat")["run"] == "cat"
+    second["4"]["inputs"] |= {"run_name": "cat", "steps": 2}
+    assert "this run is cat-3" in server.run(second)["4"]["text"][0]
+    assert run_of(server, "cat-2").lora.read_bytes() == lora
+
+
+def test_an_emptied_preview_is_passed_over(server, graph):
+    workflow = graph(run_name="emptied", steps=1, blocks="0", preview_prompts="# kohya's comment\na\nb --w 32 --h 48")
+    Path(server.run(workflow)["4"]["previews"][0]).write_bytes(b"")
+    workflow["4"]["inputs"]["keep_last"] = 5
+    shown = server.run(workflow | save("trainer-whole", ["4", 2]))["4"]
+    assert "step-000001-0.png is damaged" in shown["text"][0] and len(shown["previews"]) == 1
+    assert saved(server, "trainer-whole").shape == (1, 48, 32, 3)
+
+
+PATHS = ["../outside", "linked", "a/../../outside", "/outside", "C:\\outside", "a\nb"]
+WINDOWS_DEVICES = ["nul", "COM¹", "lpt³.x", "CONIN$", "conout$", "con .txt"]
+
+
+@pytest.mark.parametrize("name", [*PATHS, *WINDOWS_DEVICES])
 def test_the_node_and_the_route_stay_in_the_runs_folder(server, graph, name):
     outside, link = server.base / "output" / "outside", run_of(server, "linked").folder
     outside.mkdir(exist_ok=True)

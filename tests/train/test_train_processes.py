@@ -16,6 +16,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
+from framekiln.core.cli.display import Bars
 from framekiln.core.train.run.folder import Run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX signals and the interface lo")
@@ -82,6 +83,34 @@ def test_a_killed_run_ends_with_the_same_lora_bit_for_bit(source, tmp_path):
         result(unbroken, whole)
     assert run.lora.read_bytes() == Run(whole / "run").lora.read_bytes()
     assert [event["step"] for event in run.events() if "loss" in event] == list(range(1, 31))
+
+
+def test_closing_the_terminal_saves_the_last_step(source, tmp_path):
+    window, terminal = os.openpty()
+    command = ["setsid", "--ctty", kit.FRAMEKILN, *map(str, arguments(source, 5000, "--blocks", 0))]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    (tmp_path / "err").touch()
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | ENVIRONMENT, **streams) as process:
+        try:
+            os.close(terminal)
+            wait_for_step(process, tmp_path, 40)
+            os.close(window)
+            assert process.wait(120) == 130
+        finally:
+            process.kill()
+    run = Run(tmp_path / "run")
+    assert run.events()[-1] == {"event": "end", "step": run.saved_step(), "outcome": "cancelled"}
+    assert run.saved_step() >= 40
+
+
+def test_under_nohup_a_hang_up_is_ignored(source, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Bars, "annotate", lambda bars, text: signal.raise_signal(signal.SIGHUP))
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert kit.command(capsys, *arguments(source, 2, "--blocks", 0))["steps"] == 2
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_two_ranks_match_one_with_twice_the_accumulation_across_a_cancel(kiln, source, tmp_path):

@@ -12,7 +12,7 @@ import kit
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 from framekiln.core.families.anima.denoiser import AnimaDenoiser
 from framekiln.core.families.opening import open_model
@@ -70,6 +70,23 @@ def test_a_preview_is_what_the_sampler_makes_with_the_saved_lora(kiln):
     expected = sample(kiln.model.with_lora(trained.run.lora), request, kit.CPU).pixels[0, 0].numpy() * 255
     before, after = (np.asarray(Image.open(trained.run.preview(step, 1, ".png"))) for step in (0, 3))
     assert np.abs(after - expected).max() <= 1 < np.abs(before - expected).max()
+
+
+def test_kohyas_options_in_a_preview_line_are_honoured_or_named(kiln):
+    line = "a red--ish circle --w 48 --H 16 --g 3.5 --d 7 --n a square, blue --s 3 --l 2.5 --ss euler_a"
+    settings = {"steps": 1, "learning_rate": 0.02, "preview_prompts": (line, "a"), "preview_steps": 2}
+    trained = kiln.train(**settings)
+    request = Request("a red--ish circle", "a square, blue", seed=7, width=48, height=16, steps=3, cfg=2.5)
+    expected = sample(kiln.model.with_lora(trained.run.lora), request, kit.CPU).pixels[0, 0].mul(255).round().numpy()
+    first, second = (Image.open(file) for file in latest_previews(trained.run, trained.events))
+    assert np.abs(np.asarray(first) - expected).max() <= 1 and second.size == (32, 32)
+    assert first.info["parameters"].splitlines() == [
+        "a red--ish circle",
+        "Negative prompt: a square, blue",
+        "Steps: 3, CFG scale: 2.5, Seed: 7, Size: 48x16, Model: tiny-anima, Run: run, Training step: 1",
+    ]
+    again = kiln.train(**settings)
+    assert not again.events and "--g, --ss in the preview prompts" in again.report.not_engaged
 
 
 def test_a_failed_preview_is_reported_and_training_goes_on(kiln, monkeypatch):
@@ -245,6 +262,8 @@ def test_a_video_model_trains_resumes_and_previews_clips(kiln, tmp_path, task, a
         trained = kiln.train(preview_prompts=("a red circle",), preview_steps=2, **settings)
     assert trained.distance(kiln.train("whole", **settings)) == 0
     assert [frame.size for frame in preview_frames(latest_previews(trained.run, trained.events))] == [(64, 64)] * 9
+    exif = Image.open(*latest_previews(trained.run, trained.events)).getexif().get_ifd(ExifTags.IFD.Exif)
+    assert exif[ExifTags.Base.UserComment][8:].decode("utf-16-be").startswith("a red circle\nSteps: 2,")
 
 
 def test_a_cancel_frees_the_weights_and_moments_while_its_traceback_lives(kiln, monkeypatch):

@@ -1,0 +1,41 @@
+"""How a sample was made, as the text that AUTOMATIC1111 puts in its pictures and that picture browsers read."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..report import printable
+from ..settings.request import Request
+
+PNG_KEY = "parameters"
+MP4_KEY = "comment"
+
+
+def parameters_text(prompt: str, negative: str, fields: Mapping[str, object]) -> str:
+    """A field that is None is left out."""
+    lines = [prompt]
+    if negative:
+        lines.append(f"Negative prompt: {negative}")
+    lines.append(", ".join(f"{name}: {_quoted(str(value))}" for name, value in fields.items() if value is not None))
+    return printable("\n".join(lines)).replace("\0", "")
+
+
+def request_fields(request: Request) -> dict[str, object]:
+    """Of a request with its defaults filled in."""
+    return {
+        "Steps": request.steps,
+        "CFG scale": request.cfg,
+        "Seed": request.seed,
+        "Size": f"{request.width}x{request.height}",
+        "Frames": None if request.frames == 1 else request.frames,
+    }
+
+
+def lora_field(loras: Iterable[tuple[Path, float]]) -> str | None:
+    """Each with its strength, and with its folder, as every run's file has the same name. Never a whole path."""
+    return ", ".join(f"{file.absolute().parent.name}/{file.name}: {strength:g}" for file, strength in loras) or None
+
+
+def _quoted(value: str) -> str:
+    return json.dumps(value, ensure_ascii=False) if re.search(r'[,:"\n]', value) else value
