@@ -43,6 +43,7 @@ class Notes:
         for problem, names in trial._warnings.items():
             self._warnings.setdefault(problem, {}).update(names)
         self._skipped |= trial._skipped
+        self.lead = self.lead or trial.lead
 
     def skip(self, path: str | Path, reason: str) -> None:
         self._skipped[str(path), reason] = None

@@ -62,6 +62,23 @@ def test_a_caption_cut_within_a_letter_keeps_the_rest_and_is_named(studio):
     assert dataset.items[0].caption.startswith("café, ") and studio.warned(dataset, "lost", "a.png")
 
 
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("red\xa0scarf", "00A0"),
+        ("a girl on a bench, " * 20 + "\x1b[0m", "001B"),
+        ("mi\u200bra", "200B"),
+        ("👩\u200d💻", None),
+    ],
+    ids=range(4),
+)
+def test_invisible_characters_are_kept_and_named(studio, text, code):
+    studio.picture("a.png", text)
+    dataset = studio.load()
+    assert dataset.items[0].caption == text
+    assert studio.warned(dataset, f"U+{code}", "a.png") if code else not dataset.warnings
+
+
 def test_captions_are_literal_and_keep_every_line(studio):
     studio.picture("a.png", " (toy:1.2), {a|b},,x \\y\r\nsecond line\r\n".encode("utf-16"))
     dataset = studio.load()

@@ -60,7 +60,9 @@ def test_regularisation_folders_go_by_their_usual_names(studio, folder):
     assert not items["a.png"].regularisation
 
 
-@pytest.mark.parametrize(("folder", "doubted"), [("1_reg", True), ("girl_reg", True), ("regina", False)])
+@pytest.mark.parametrize(
+    ("folder", "doubted"), [("1_reg", True), ("girl_reg", True), ("class", True), ("regina", False), ("classic", False)]
+)
 def test_a_name_that_may_mean_regularisation_is_trained_on_and_named(studio, folder, doubted):
     studio.picture(f"{folder}/a.png")
     dataset = studio.load()
@@ -148,6 +150,23 @@ def test_json_beside_a_picture_is_its_caption(studio, name, content, variants):
     studio.text("5_x/a.txt", "plain")
     dataset = studio.load()
     assert captions(dataset) == {"a.png": "plain"} and studio.warned(dataset, name)
+
+
+def test_the_fields_of_a_json_caption_that_are_left_out_are_named(studio):
+    studio.picture("a.png", None)
+    studio.picture("b.png", None)
+    studio.text("a.json", '{"character": "mira", "tags": ["smile"], "nl": "She waves.", "width": 64}')
+    studio.text("b.json", '{"caption": "a bench", "tags": {"general": ["park"]}, "file_name": "b.png"}')
+    dataset = studio.load()
+    assert captions(dataset) == {"a.png": "smile", "b.png": "a bench"}
+    assert studio.warned(dataset, "not trained on (3): character, nl, tags")
+
+
+def test_a_table_of_blank_captions_is_told_to_fill_them_in(studio):
+    studio.picture("a.png", None)
+    for source in (studio.text("metadata.csv", "file_name,text\na.png,\n"), "."):
+        with pytest.raises(KilnError, match=r"metadata\.csv.*blank.*fill them in"):
+            studio.load(source)
 
 
 @pytest.mark.parametrize("content", ['{"views": 3}', "{broken", '{"caption": 3}', "[" * 9000], ids=range(4))

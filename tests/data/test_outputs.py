@@ -6,6 +6,7 @@ from PIL import Image
 from framekiln.core.data.report import describe, export
 from framekiln.core.data.sheet import contact_sheet, save_sheet
 from framekiln.core.media.charts import chart, labelled_rows, save_png
+from framekiln.core.train.run.folder import WRITTEN_THROUGH
 
 RUN = ["settings.json", "events.jsonl", "resume.state", "loss.png", "previews/step-000002-0.png"]
 PICTURE = Image.new("RGB", (64, 64), "red")
@@ -37,6 +38,11 @@ def test_a_run_is_left_out_whichever_file_it_has_lost(studio, before, folder, lo
     names = [name for name in RUN if name != lost]
     write(studio, folder, names)
     assert_left_out(studio, before, *(name.rpartition("/")[2] for name in names if name.endswith(".png")))
+
+
+def test_no_record_of_a_run_is_taken_for_captions(studio, before):
+    write(studio, ".", [name for name in WRITTEN_THROUGH if "." in name])
+    assert studio.load(video=True).warnings == before.warnings
 
 
 @pytest.mark.parametrize("folder", [".", "out"])

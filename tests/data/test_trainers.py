@@ -167,6 +167,7 @@ MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a
         ("a.yaml", JOB.replace("flip_y", "invert_mask"), "invert_mask"),
         ("a.yaml", JOB.replace("'D:\\lora\\pics'", '"C:\\Users\\pics"'), "line 11.*backslash"),
         ("a.yaml", JOB.replace("  name", "\tname"), "line 4.*tab"),
+        ("a.yaml", JOB.replace("job: ", "job:\xa0"), "non-breaking"),
         ("a.yaml", "job: extract\nconfig: {process: [{type: locon}]}", "no datasets"),
         ("a.yaml", "a: !!python/name:os.getcwd", "not valid YAML"),
         ("a.yaml", MERGE_BOMB, "over 10,000 keys|not an ai-toolkit job"),  # Newer PyYAML folds such merges.
@@ -178,7 +179,7 @@ MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a
         ("a.json", '[{"id": "a", "type": "local", "instance_data_dir": "pics"}]', "SimpleTuner"),
         ("a.json", json.dumps(CONCEPTS[2:]), "no concept"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_config_that_cannot_be_used_says_why(studio, name, text, message):
     with pytest.raises(KilnError, match=message) as error:
@@ -203,6 +204,12 @@ def sound_or_one_sentence(studio, name, content):
 SAMPLES = {
     "job.yaml": JOB,
     "pipe.toml": PIPE,
+    "sd.toml": (
+        "[general]\nresolution = [64, 32]\nenable_bucket = true\nbucket_reso_steps = 16\n"
+        "[[datasets]]\nvalidation_split = 0.5\n[[datasets.subsets]]\nimage_dir = 'pics'\nnum_repeats = 2\n"
+        "conditioning_data_dir = 'masks'\n[[datasets.subsets]]\nimage_dir = 'others'\nis_reg = true\n"
+    ),
+    "musubi.toml": "[[datasets]]\nimage_directory = 'pics'\nresolution = 64\ncache_directory = 'cache'\n",
     "concepts.json": json.dumps(CONCEPTS),
     "config.json": json.dumps({"concepts": CONCEPTS, "resolution": "32,64", "masked_training": True}),
     "rows.csv": 'file_name,text\npics/a.png,"one, two"\nothers/c.png,three\n',
@@ -221,6 +228,11 @@ def test_any_value_in_any_place_gives_a_dataset_or_one_sentence(studio, name, da
     text = SAMPLES[name]
     start, end = data.draw(st.sampled_from([token.span() for token in TOKEN.finditer(text)]))
     sound_or_one_sentence(studio, name, text[:start] + data.draw(st.sampled_from(ODD)) + text[end:])
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_samples_give_a_dataset_before_they_are_damaged(studio, name):
+    assert "a.png" in studio.names(load(studio, name, SAMPLES[name]))
 
 
 @given(st.sampled_from(list(SAMPLES)), st.floats(0, 1), st.integers(0, 30), st.binary(max_size=4))

@@ -159,6 +159,8 @@ class ItemMaker:
 
         if "\ufffd" in text:
             remarks.append("Caption with a letter that was lost in saving (U+FFFD)")
+        if unseen := captions.invisible_character(rule.prefix + text + rule.suffix):
+            remarks.append(f"Caption with an invisible character (U+{ord(unseen):04X}), which a typed prompt lacks")
         if captions.unescaped(text) != text:
             self._notes.warn("Escaped brackets such as \\( are trained without the backslash, as a prompt is read.")
         if not rule.trigger and captions.has_placeholder(rule.prefix + text + rule.suffix):
@@ -185,9 +187,13 @@ class ItemMaker:
             return None, False, []
         text, guess = _fields(self._contents.captions, file, "bad caption")
         remarks = [f"Caption is not UTF-8 and was read as {guess}; check it and save it as UTF-8"] if guess else []
-        if is_json and (caption := json_caption(text)).text is not None:
-            self._notes.name("Captions are read from the JSON files in", Path(file.path).parent)
-            return caption.joined(rule.separator, rule.wildcards), caption.alternatives, remarks
+        if is_json:
+            caption, unused = json_caption(text)
+            for field in unused:
+                self._notes.name("Field of the JSON files beside the pictures that is not trained on", field)
+            if caption.text is not None:
+                self._notes.name("Captions are read from the JSON files in", Path(file.path).parent)
+                return caption.joined(rule.separator, rule.wildcards), caption.alternatives, remarks
         if not asked_for:
             self._notes.unread("JSON file that is damaged or holds no caption", CAPTION_ADVICE, file.path)
             return None, False, []

@@ -13,6 +13,8 @@ _WILDCARD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 # Taggers escape brackets for use in a prompt, and a prompt loses the backslash before it is encoded.
 _ESCAPED_BRACKET = re.compile(r"(?<!\\)\\+([][()])")
 _PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]", re.IGNORECASE)
+# What copying from a terminal or a web page brings along. Joiners are left out, as emoji and Persian need them.
+_INVISIBLE = re.compile(r"[\x1b\x7f-\xa0\xad\u200b\u202f\u2060]")
 # What goes on with a word. Chinese, Japanese and Korean join words without a space.
 _WORD_PART = r"[^\W\u3040-\u9fff\uac00-\ud7af]|-"
 
@@ -71,6 +73,11 @@ def choices(text: str) -> list[str]:
 
 def unescaped(text: str) -> str:
     return _ESCAPED_BRACKET.sub(r"\1", text)
+
+
+def invisible_character(text: str) -> str:
+    """The first one, or nothing."""
+    return match[0] if (match := _INVISIBLE.search(text)) else ""
 
 
 def has_placeholder(text: str) -> bool:

@@ -101,6 +101,8 @@ def parse_yaml(text: str, path: Path, notes: Notes) -> Any:
         number = error.problem_mark.line if error.problem_mark else 0
         line = "".join(text.split("\n")[number : number + 1])
         remedy = "replace the tab with spaces" if "\t" in line else _remedy(line)
+        if ":\xa0" in text:  # It makes its key plain text, so the error comes on a later line.
+            remedy = _remedy("\xa0")
         raise KilnError(
             f"{path} is not valid YAML at line {number + 1} ({str(error.problem)[:200]}): {remedy}."
         ) from error

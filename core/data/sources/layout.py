@@ -18,8 +18,8 @@ _REGULARISATION = re.compile(
     r"|(?![0-9]+_).*(regulari[sz]ation|正则化|正則化).*",
     re.IGNORECASE,
 )
-# Reg is also a character's name.
-_PERHAPS_REGULARISATION = re.compile(r"(?<![a-z])(regs?|regulari[sz]ation)(?![a-z])", re.IGNORECASE)
+# Reg is also a character's name, and a class may be a school's.
+_PERHAPS_REGULARISATION = re.compile(r"(?<![a-z])(regs?|regulari[sz]ation)(?![a-z])|^(class|prior)$", re.IGNORECASE)
 _HELD_OUT_ELSEWHERE = ("val", "valid", "validation", "test", "eval")
 
 

@@ -85,13 +85,21 @@ def listed_entries(
     ]
 
 
-def json_caption(text: str) -> Caption:
-    """From a JSON file beside a picture. Scrapers leave such files too, so one that holds none is no error."""
+def json_caption(text: str) -> tuple[Caption, list[str]]:
+    """The caption in a JSON file beside a picture, and the other fields that may hold words.
+
+    Scrapers leave such files too, so one that holds no caption is no error.
+    """
     try:
         value = json.loads(text)
-        return _caption(_normalised(value) if isinstance(value, dict) else {"caption": value}, "")
-    except (ValueError, RecursionError, KilnError):
-        return Caption(None)
+    except (ValueError, RecursionError):
+        return Caption(None), []
+    fields = _normalised(value) if isinstance(value, dict) else {"caption": value}
+    texts = {name: value for name, value in fields.items() if isinstance(value, str) or _is_texts(value)}
+    used = {_first(texts, _CAPTION_FIELDS), "tags"} & texts.keys()
+    worded = [name for name, value in fields.items() if value and isinstance(value, str | list | dict)]
+    unused = [name[:64] for name in worded if name not in used and name not in (*_PATH_FIELDS, *_REDUNDANT_FIELDS)]
+    return _caption(texts, ""), unused
 
 
 def holds_caption(fields: dict[str, Any]) -> bool:
@@ -137,6 +145,8 @@ def _rows(document: Any, path: Path, notes: Notes) -> list[Row]:
     if rows and all(row.caption.text is None for row in rows):
         others = ", ".join(map(repr, list(ignored)[:8])) or "the files' names"
         notes.unread(f"Table with no caption, only {others}", CAPTION_ADVICE, path)
+    elif rows and not any(row.caption.text or row.caption.tags for row in rows):
+        notes.unread("Table whose captions are all blank", "fill them in", path)
     return rows
 
 

@@ -10,7 +10,10 @@ from .scan import Listing
 EXPORT_MARKER = ".framekiln-export"
 """A file of this name keeps a nested folder out of the dataset."""
 
-_RUN_RECORDS = ("settings.json", "events.jsonl", "resume.state", "checkpoints", "tensorboard")
+_RUN_RECORDS = (
+    *("settings.json", "dataset.json", "best.json", "events.jsonl", "resume.state"),
+    *("checkpoints", "tensorboard"),
+)
 _PREVIEW = re.compile(r"step-[0-9]{6,}-[0-9]+\.\w+")
 _SAMPLE = re.compile(
     rf".*/(previews/{_PREVIEW.pattern}|((seed|world)--?[0-9]+|comparison)-[0-9]{{3,}}(\.mp4|\.png|/[0-9]{{5,}}\.png))",
