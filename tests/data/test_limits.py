@@ -32,6 +32,14 @@ def test_a_padded_clip_is_refused_unread(studio):
     assert studio.reasons(studio.load(video=True)) == {"padded.mp4": "too large"}
 
 
+@sparse
+@pytest.mark.parametrize(("name", "limit"), [("a.yaml", 2**18), ("a.toml", 2**20), ("a.csv", 2**28)])
+def test_an_oversized_config_is_refused_with_its_limit(studio, name, limit):
+    os.truncate(source := studio.text(name, "a"), limit + 1)
+    with pytest.raises(KilnError, match=f"{name}.*too large.*{limit:,}"):
+        studio.load(source)
+
+
 def test_an_epoch_of_absurd_length_is_refused_before_any_file_is_read(studio):
     studio.picture("pics/a.png")
     config = f"[[datasets]]\nimage_directory = 'pics'\nnum_repeats = {limits.MAX_REPEATS}\n" * 200
@@ -51,5 +59,5 @@ def test_the_manual_states_the_limits():
 
     table = (REPO / "docs/datasets.md").read_text(encoding="utf-8").partition("## Limits")[2]
     assert f"{MAX_PICTURE_BYTES >> 30} GiB" in table and f"{MAX_CLIP_BYTES >> 30} GiB" in table
-    assert f"{limits.MAX_CAPTION_BYTES >> 10} KiB" in table
+    assert f"{limits.MAX_CAPTION_BYTES >> 10} KiB" in table and f"{limits.MAX_YAML_BYTES >> 10} KiB" in table
     assert f"{limits.MAX_EPOCH_SAMPLES // 10**6} million samples" in table

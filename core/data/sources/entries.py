@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...errors import KilnError
-from ..limits import MAX_CONFIG_BYTES, MAX_METADATA_BYTES
+from ..limits import MAX_CONFIG_BYTES, MAX_METADATA_BYTES, MAX_YAML_BYTES
 from ..notes import Notes
 from .companions import picture_named_as
 from .config import Section, resolve
@@ -20,6 +20,11 @@ from .subsets import SourceEntry, Subset
 from .trainers.recognise import other_trainers_subsets
 
 _YAML_SUFFIXES = (".yaml", ".yml")
+_MAX_BYTES = {
+    ".toml": MAX_CONFIG_BYTES,
+    **dict.fromkeys(_YAML_SUFFIXES, MAX_YAML_BYTES),
+    **dict.fromkeys(METADATA_SUFFIXES, MAX_METADATA_BYTES),
+}
 
 
 def discover(source: Path, scanner: Scanner, notes: Notes) -> list[Subset]:
@@ -31,12 +36,10 @@ def discover(source: Path, scanner: Scanner, notes: Notes) -> list[Subset]:
     if not os.path.exists(source):
         raise KilnError(f"{source} does not exist: name a folder of pictures or clips, or a dataset config.")
     suffix = source.suffix.lower()
-    if suffix not in (".toml", *_YAML_SUFFIXES, *METADATA_SUFFIXES):
+    if suffix not in _MAX_BYTES:
         raise KilnError(f"{source} is not a folder or a .toml, .yaml, .json, .jsonl or .csv file: name one of those.")
 
-    text = read_document(
-        source, MAX_METADATA_BYTES if suffix in METADATA_SUFFIXES else MAX_CONFIG_BYTES, scanner, notes
-    )
+    text = read_document(source, _MAX_BYTES[suffix], scanner, notes)
     if suffix in METADATA_SUFFIXES:
         document = parse_metadata(text, source, notes)
     else:
