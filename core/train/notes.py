@@ -1,5 +1,6 @@
 """What a run's report says of it."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from ..settings.train import TrainSettings
 from ..weights.factors import TITLES
 from .loader import BatchLoader
 from .objective import learning_rate
-from .previews import damaged_previews
+from .previews import lost_previews
 from .run.best import describe_best
 from .run.events import Event
 from .run.folder import Run
@@ -43,8 +44,8 @@ def describe_previews(settings: TrainSettings, report: Report) -> None:
 def describe_outcome(model: Trainable, run: Run, loader: BatchLoader, report: Report) -> None:
     model.review(run.lora, report)
     describe_best(run, len({entry.item.digest for entry in loader.held_out}), report)
-    for file in damaged_previews(run, run.events()):
-        report.note(f"{run.relative(file)} is damaged, so it is not shown.")
+    for file in lost_previews(run, run.events()):
+        report.note(f"{run.relative(file)} is {'damaged' if os.path.lexists(file) else 'gone'}, so it is not shown.")
 
 
 def describe_trainer(trainer: Trainer, loader: BatchLoader, report: Report) -> None:

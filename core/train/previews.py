@@ -91,7 +91,7 @@ def latest_previews(run: Run, events: Sequence[Event]) -> list[Path]:
     return [file for file in _latest(run, events) if _frames(file)]
 
 
-def damaged_previews(run: Run, events: Sequence[Event]) -> list[Path]:
+def lost_previews(run: Run, events: Sequence[Event]) -> list[Path]:
     return [file for file in _latest(run, events) if not _frames(file)]
 
 
@@ -107,12 +107,13 @@ def preview_frames(files: Sequence[Path]) -> list[Image.Image]:
 def _latest(run: Run, events: Sequence[Event]) -> list[Path]:
     made = [event for event in events if event["event"] == "preview"]
     last = {event["number"]: Path(event["file"]).suffix for event in made if event["step"] == made[-1]["step"]}
-    files = [run.preview(made[-1]["step"], number, last[number]) for number in sorted(last)]
-    return [file for file in files if os.path.isfile(file)]
+    return [run.preview(made[-1]["step"], number, last[number]) for number in sorted(last)]
 
 
 def _frames(file: Path) -> list[Image.Image]:
-    """None at all of a damaged file. Previews are not flushed to disk, so a power cut can leave one."""
+    """None at all of a missing or damaged file. Previews are not flushed to disk, so a power cut can leave one."""
+    if not os.path.isfile(file):
+        return []
     try:
         with Image.open(file, formats=("PNG", "WEBP")) as picture:
             return [frame.convert("RGB") for frame in ImageSequence.Iterator(picture)]

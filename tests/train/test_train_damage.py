@@ -114,6 +114,36 @@ def test_with_any_one_file_removed_emptied_or_cut_it_continues_rightly_or_refuse
     assert refused == {"settings.json", "resume.state"}
 
 
+@pytest.mark.parametrize("name", ["lora.safetensors", "best.safetensors"])
+def test_a_finished_run_brings_back_a_lora_that_is_gone_cut_or_zeroed(studio, scripted, name):
+    file = studio.train().run.folder / name
+    data = file.read_bytes()
+    for left in (None, b"", data[:-1], data[:-64].ljust(len(data), b"\0")):
+        file.unlink() if left is None else file.write_bytes(left)
+        assert claimed_best(studio.train()) == [2] and file.read_bytes() == data
+
+
+def test_a_kill_before_any_rename_ends_as_an_unbroken_run(studio, scripted, monkeypatch):
+    settings = {"steps": 4, "save_every": 2, "validate_every": 1, "keep_last": 1, "preview_prompts": ("a",)}
+    replace, copies = Path.replace, []
+
+    def copy_first(partial, target):
+        if (folder := studio.folder / "run") in target.parents:
+            copies.append(shutil.copytree(folder, studio.folder / f"{len(copies)}/run"))
+        return replace(partial, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copy_first)
+        whole = studio.train(**settings).run
+    assert len(copies) > 15
+    for folder in copies:
+        trained = studio.train(folder, **settings)
+        assert claimed_best(trained) == [2], folder
+        for pattern in ("*.safetensors", "step-*.png", "*.partial"):
+            found = {trained.run.relative(file): data for file, data in contents(folder, pattern).items()}
+            assert found == {whole.relative(file): data for file, data in contents(whole.folder, pattern).items()}
+
+
 @pytest.mark.parametrize("left", ["checkpoints", "best.safetensors", "resume.state", "events.jsonl"])
 @pytest.mark.parametrize("record", ["settings.json", None])
 def test_whatever_is_left_of_a_run_guards_its_folder(studio, left, record):
@@ -269,6 +299,9 @@ def test_a_damaged_preview_is_passed_over(studio, size):
     assert latest_previews(run, run.events()) == [whole] and len(preview_frames([damaged, whole])) == 1
     notes = studio.train(steps=1, preview_prompts=("a", "b")).report.notes
     assert f"{run.relative(damaged)} is damaged, so it is not shown." in notes
+    whole.unlink()
+    notes = studio.train(steps=1, preview_prompts=("a", "b")).report.notes
+    assert f"{run.relative(whole)} is gone, so it is not shown." in notes
 
 
 def test_a_run_that_the_user_named_with_a_number_is_no_fork(studio):
