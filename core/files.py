@@ -59,6 +59,8 @@ def unwritable(path: Path, error: OSError) -> KilnError:
     remedy = "free some space or choose another folder"
     if error.errno in (errno.EEXIST, errno.ENOTDIR, errno.ELOOP):
         remedy = "a file or a broken link stands where a folder is needed, so choose another folder"
+    elif error.errno == errno.EISDIR:
+        remedy = "move the folder of that name away"
     elif isinstance(error, PermissionError):  # Windows also says this of a file that a loader still has open.
         remedy = "check its permissions, and close or unload whatever has it open"
     return KilnError(f"Cannot write {path} ({error.strerror or error}): {remedy}.")

@@ -158,6 +158,13 @@ def test_whatever_is_left_of_a_run_guards_its_folder(studio, left, record):
     assert contents(run.folder) == before
 
 
+def test_a_folder_in_the_place_of_the_lora_is_named(studio):
+    lora = studio.train().run.lora
+    lora.unlink(), lora.mkdir()
+    with pytest.raises(KilnError, match=r"lora\.safetensors .*move the folder of that name away"):
+        studio.train(steps=4)
+
+
 def test_a_run_without_its_state_is_not_given_to_other_data(studio):
     run = studio.train().run
     run.lora.unlink(), (run.folder / "resume.state").unlink()
