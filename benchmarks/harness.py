@@ -4,7 +4,8 @@ import json
 import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,20 +34,29 @@ def interleaved(cases: Mapping[str, Callable[[], Any]], rounds: int = 5, warmup:
 
 def peak_bytes(case: Callable[[], Any]) -> int:
     """The most memory that PyTorch's allocator held during the call, beyond what it held before."""
+    peaks: list[int] = []
+    with noting_peak(peaks.append):
+        case()
+    return peaks[0]
+
+
+@contextmanager
+def noting_peak(note: Callable[[int], None]) -> Iterator[None]:
     if DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        case()
-        return torch.cuda.max_memory_allocated() - before
+        yield
+        note(torch.cuda.max_memory_allocated() - before)
+        return
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        case()
+        yield
     results: Any = profiler.profiler
     changes = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0
     for change in sorted(changes, key=lambda event: event.start_ns()):
         held += change.nbytes()
         peak = max(peak, held)
-    return peak
+    note(peak)
 
 
 def relative_error(ours: torch.Tensor, theirs: torch.Tensor) -> float:

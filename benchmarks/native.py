@@ -23,7 +23,7 @@ class Host:
         self._process, self._file = process, folder / "message.pt"
 
     def call(self, name: str, **arguments: Any) -> Any:
-        """A function of native_worker.py."""
+        """A function of the worker."""
         assert self._process.stdin and self._process.stdout
         torch.save(arguments, self._file)
         print(name, self._file, file=self._process.stdin, flush=True)
@@ -33,13 +33,13 @@ class Host:
 
 
 @contextmanager
-def host(folder: Path) -> Iterator[Host | None]:
+def host(folder: Path, worker: str = "native_worker.py") -> Iterator[Host | None]:
     """None if there is no ComfyUI."""
     if PYTHON is None:
         print("No ComfyUI was found, so the native figures are left out: set COMFYUI_PATH.", file=sys.stderr)
         yield None
         return
-    command = [str(PYTHON), "-P", str(Path(__file__).with_name("native_worker.py")), str(torch.get_num_threads())]
+    command = [str(PYTHON), "-P", str(Path(__file__).with_name(worker)), str(torch.get_num_threads())]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(COMFYUI), str(Path(__file__).parent)])}
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=folder, env=environment

@@ -12,18 +12,29 @@ pytestmark = pytest.mark.host
 INSIDE = Path(__file__).parent / "inside"
 
 
-def check(folder, pattern):
+def check(folder, pattern, **environment):
     (folder / "pytest.ini").write_text("[pytest]")
-    options = ["-q", "--tb=short", "-c", folder / "pytest.ini", "--confcutdir", INSIDE, "-p", "no:cacheprovider"]
+    options = ["-q", "-rs", "--tb=short", "-c", folder / "pytest.ini", "--confcutdir", INSIDE, "-p", "no:cacheprovider"]
     command = host_command(Path(pytest.__file__).with_name("__main__.py"))
-    settings = QUIET | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    summary = run_process(*command, *options, *sorted(INSIDE.glob(pattern)), cwd=folder, env=os.environ | settings)
-    assert " passed" in summary and "skipped" not in summary
+    environment = os.environ | QUIET | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} | environment
+    return run_process(*command, *options, *sorted(INSIDE.glob(pattern)), cwd=folder, env=environment)
+
+
+def all_passed(summary):
+    return " passed" in summary and "skipped" not in summary
 
 
 def test_the_step_cache_on_five_native_families(tmp_path):
-    check(tmp_path, "check_step_cache.py")
+    assert all_passed(check(tmp_path, "check_step_cache.py"))
 
 
 def test_stock_training_with_planted_faults_quantized_files_and_offloading(tmp_path):
-    check(tmp_path, "check_stock_*.py")
+    assert all_passed(check(tmp_path, "check_stock_*.py"))
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_from_elsewhere_learns_from_photographs(tmp_path):
+    summary = check(tmp_path, "check_outside_model.py", HF_HUB_OFFLINE=os.environ.get("HF_HUB_OFFLINE", "0"))
+    if "could not be downloaded" in summary:
+        pytest.skip("google/ddpm-cifar10-32 could not be downloaded")
+    assert all_passed(summary)

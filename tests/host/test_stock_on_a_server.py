@@ -66,7 +66,9 @@ def test_the_template_teaches_rings(server):
             graph[f"decode {name}"] = node("VAEDecode", samples=[f"sample {name}", 0], vae=[TINY, 2])
             graph[name] = node("SaveImage", images=[f"decode {name}", 0], filename_prefix=f"rings/{source}")
     outputs = server.comfy_run(graph)
-    before, after = ([pictures(server, outputs, f"{source} {seed}")[0] for seed in seeds] for source in (TINY, TRAIN))
+    before, after = (
+        [pictures(server, outputs, f"{source} {seed}")[0] / 255 for seed in seeds] for source in (TINY, TRAIN)
+    )
     rings = [sum(map(is_ring, before)), sum(is_ring(picture) and colour_of(picture) == "blue" for picture in after)]
     print("rings before and after:", rings)
     assert rings[0] <= 0.2 * len(seeds) and rings[1] >= 0.8 * len(seeds)
@@ -130,7 +132,9 @@ def chain(run_name, **training):
 
 def test_the_full_chain_trains_the_same_lora_as_the_one_node(server):
     graph = chain("chain")
-    graph["check"] = node("FramekilnCheckCache", model=["model", 0], cache=["cache", 0])
+    graph["check"] = node(
+        "FramekilnCheckCache", model=["model", 0], cache=["cache", 0], batch=0, text=True, latents=True
+    )
     inputs = {"folder": "framekiln-rings", "run_name": "one node", "trigger_word": "", "steps": 4}
     graph[TRAIN] = node("FramekilnLoraFromFolder", **LOADED, **inputs)
     outputs = server.run(graph)
