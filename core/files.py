@@ -48,7 +48,8 @@ def sweep_partials(folder: Path) -> None:
     import psutil
 
     for partial in folder.glob(f".{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"):
-        machine, process = partial.name[1:9], int(partial.name[9:17], 16)
+        machine = partial.name[1:9]
+        process = int(partial.name[9:17], 16)
         with suppress(OSError):
             killed = machine == _MACHINE and not psutil.pid_exists(process)
             if killed or time.time() - partial.lstat().st_mtime > _ABANDONED_SECONDS:

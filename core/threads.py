@@ -24,7 +24,8 @@ def for_each(jobs: Sequence[T], work: Callable[[T, Callable[[], None]], None], s
     if not jobs:
         return
     pending = iter(jobs)
-    lock, stop = threading.Lock(), threading.Event()
+    lock = threading.Lock()
+    stop = threading.Event()
     done = 0
 
     def checkpoint() -> None:

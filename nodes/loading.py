@@ -35,7 +35,8 @@ def _open(name: Any, files: dict[str, Any], precision: str) -> io.NodeOutput:
     with job(*MODELS) as bar:
         from ..core.families.opening import open_model
 
-        homes, conversions = folders.tokenizer_homes(), folders.caches().with_name("converted")
+        homes = folders.tokenizer_homes()
+        conversions = folders.caches().with_name("converted")
         model = open_model(name, files, tokenizers=homes, precision=precision, conversions=conversions, progress=bar)
         model.check([role for role in model.components if role not in model.family.optional_roles])
         return io.NodeOutput(model)

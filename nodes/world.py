@@ -95,7 +95,8 @@ class WorldSampler(io.ComfyNode):
             from ..core.world.walk import walk
 
             plan = plan_walk(model, request, from_tensor(image), camera, device)
-            video, done = _empty_video(plan.workload.frames, plan.workload.settings), 0
+            video = _empty_video(plan.workload.frames, plan.workload.settings)
+            done = 0
             if len(image) > 1:
                 plan.report.note(f"The walk starts from the first of the {len(image)} pictures.")
 
@@ -114,7 +115,8 @@ def _empty_video(frames: int, settings: world.WorldSettings) -> torch.Tensor:
     """An IMAGE holds every frame. One that cannot fit would only get the server killed, after a long wait."""
     import psutil
 
-    needed, total = frames * settings.height * settings.width * 12, psutil.virtual_memory().total
+    needed = frames * settings.height * settings.width * 12
+    total = psutil.virtual_memory().total
     if needed > total:
         raise KilnError(
             f"{frames} frames of {settings.width}x{settings.height} take {needed / 2**30:.0f} GB as an IMAGE, and this "

@@ -45,10 +45,14 @@ class BatchReader:
         self, entries: Sequence[CacheEntry], rng: random.Random, dropout: float = 0.0, epoch: int | None = None
     ) -> Batch:
         """`rng` picks each item's mirror image, caption variant and dropout. Without an epoch no caption drops."""
-        latents, conditions, weights = [], [], []
+        latents = []
+        conditions = []
+        weights = []
         for entry in entries:
-            item, flip = entry.item, rng.randrange(len(entry.latents))
-            text, luck = rng.choice(entry.texts), rng.random()
+            item = entry.item
+            flip = rng.randrange(len(entry.latents))
+            text = rng.choice(entry.texts)
+            luck = rng.random()
             if epoch is not None:
                 every = item.caption_dropout_every
                 rate = dropout if item.caption_dropout is None else item.caption_dropout

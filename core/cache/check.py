@@ -98,7 +98,8 @@ class _Checker:
         comparable = []
         with self.encoders.encoder("latents", self.progress, Report()) as encode:
             for entry in _spread(sound):
-                name, pixels = entry.item.path.name, item_pixels(entry.item, False)
+                name = entry.item.path.name
+                pixels = item_pixels(entry.item, False)
                 if pixels.min() == pixels.max():
                     stage.facts.append(f"{name} is one flat shade.")
                 if self._compare(stage, name, self.cache.store.read(entry.latents[0]), encode(pixels)):
@@ -122,7 +123,8 @@ class _Checker:
         for entry in self.cache.entries:
             for key, text in zip(entry.texts, entry.item.variants, strict=True):
                 texts.setdefault(key, (text, entry.item.path.name))
-        sound, lengths = [], []
+        sound = []
+        lengths = []
         for done, (key, (text, name)) in enumerate(texts.items()):
             self.progress("Checking text", done, len(texts))
             if tensors := self._read(stage, key, name):

@@ -17,7 +17,8 @@ def import_entries(
     if (reader := encoders.foreign_cache(roots)) is None:
         return set(), [f"No other trainer's cache is known for {encoders.title}."]
     stems = Counter(path.with_suffix("") for path in {item.path for item in cache.dataset.items})
-    filled, notes = set[str](), dict[str, None]()
+    filled = set[str]()
+    notes = dict[str, None]()
     for done, wanted in enumerate(pending):
         progress("Importing", done, len(pending))
         if wanted.item is None:

@@ -20,7 +20,8 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
     from ..model.export import describe_merge, save_quantized
 
     file = args.out if args.out.suffix == ".safetensors" else args.out / f"{model.name}-{args.format}.safetensors"
-    layers, size = save_quantized(model, file, args.format, progress), file.stat().st_size
+    layers = save_quantized(model, file, args.format, progress)
+    size = file.stat().st_size
     merge = describe_merge(model)
     fields = {"file": str(file), "format": args.format, "layers": layers, "bytes": size, **merge.as_json()}
     lines = [f"{file}: {layers} layers in {args.format}, {size / 1e6:,.1f} MB", *merge.lines()]

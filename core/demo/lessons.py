@@ -27,9 +27,11 @@ class Lesson:
     batch_size: int
 
     def write_dataset(self, folder: Path, examples: int = 48) -> None:
-        rng, colours = random.Random(0), list(shapes.COLOURS)
+        rng = random.Random(0)
+        colours = list(shapes.COLOURS)
         for number in range(examples):
-            colour, stem = colours[number % len(colours)], folder / f"{self.concept}-{number:02}"
+            colour = colours[number % len(colours)]
+            stem = folder / f"{self.concept}-{number:02}"
             self.write_example(rng, colour, stem)
             write_bytes(stem.with_suffix(".txt"), self.prompt(colour).encode(), durable=False)
 

@@ -45,7 +45,8 @@ class _Samples:
 
 def run_demo(lesson: Lesson, out: Path, device: torch.device, progress: Progress) -> dict[str, Any]:
     """Writes `demo.png`, `report.json`, the dataset and the LoRA. Every call trains afresh."""
-    began, model = time.perf_counter(), open_model(lesson.model)
+    began = time.perf_counter()
+    model = open_model(lesson.model)
     require_writable(out)
     source = out / f"{lesson.concept}-dataset"
     lesson.write_dataset(source)
@@ -72,7 +73,8 @@ def run_demo(lesson: Lesson, out: Path, device: torch.device, progress: Progress
     examples = torch.stack([item_pixels(item, False) for item in dataset.items[:_SHOWN]]) / 255
     panels = [(f'Dataset: {len(dataset.items)} examples of "{lesson.prompt("<colour>")}"', _strip(examples))]
     for stage in ("before", "after"):
-        plain, cached_row = rows[stage], rows[f"{stage}_magcache"]
+        plain = rows[stage]
+        cached_row = rows[f"{stage}_magcache"]
         title = f"{stage.capitalize()} training"
         panels.append((f"{title}: {lesson.concept} in {plain.concept:.0%} of {SEEDS} seeds", _strip(plain.pixels)))
         label = f"{title}, with MagCache: {cached_row.computed_steps} of {_STEPS} steps"
@@ -105,7 +107,8 @@ def run_demo(lesson: Lesson, out: Path, device: torch.device, progress: Progress
 def _sample_seeds(
     lesson: Lesson, model: Model, seeds: int, device: torch.device, profiles: Path, progress: Progress
 ) -> _Samples:
-    colours, results = [list(COLOURS)[seed % len(COLOURS)] for seed in range(seeds)], []
+    colours = [list(COLOURS)[seed % len(COLOURS)] for seed in range(seeds)]
+    results = []
     for seed, colour in enumerate(colours):
         progress("Sampling", seed, seeds)
         results.append(

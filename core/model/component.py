@@ -42,7 +42,8 @@ class Component:
             try:
                 yield self._bring(device, dtype, converter, progress)
             finally:
-                resident, self._resident = self._resident, None
+                resident = self._resident
+                self._resident = None
                 if resident:
                     keep = keep and _fits_in_ram(resident[0])
                     # Going to "meta" frees the memory even while a traceback still refers to the network.

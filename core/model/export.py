@@ -60,7 +60,8 @@ def save_quantized(model: Model, path: Path, format: str, progress: Progress = s
 
 def describe_merge(model: Model) -> Report:
     """The LoRAs that a saved file holds, and what of them it cannot hold."""
-    report, family = Report(), model.family
+    report = Report()
+    family = model.family
     report_loras(model.loras, report)
     for lora in model.loras:
         for role in sorted({update.role for update in lora.updates} - set(family.denoiser_roles)):
@@ -109,7 +110,8 @@ def _padded(note: bytes) -> bytes:
 
 
 def _tensors(model: Model, key: str, weight: _Weight, dtype: torch.dtype) -> Iterator[Tensor]:
-    spec, rows = model.spec(weight.role), []
+    spec = model.spec(weight.role)
+    rows = []
     stored = {member: spec.read(member) for _, member in weight.members}
     base = {member: own.dequantize(own.values.shape, torch.float32) for member, own in stored.items()}
     updates = (update for lora in model.loras for update in lora.updates if update.role == weight.role)

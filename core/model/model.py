@@ -96,8 +96,8 @@ class Model:
         facts = [self.family.name, *(self.spec(role).digest for role in roles)]
         if set(roles) & set(self.family.text_roles):
             facts += [tokenizer.digest for tokenizer in self.tokenizers.values()]
-        for lora in self.loras if loras else ():
-            if any(update.role in roles for update in lora.updates):
+        for lora in self.loras:
+            if loras and any(update.role in roles for update in lora.updates):
                 facts.append(f"{lora.digest} {lora.strength}")
         return hashlib.sha256("\n".join(facts).encode()).hexdigest()
 

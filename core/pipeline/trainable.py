@@ -72,7 +72,8 @@ class FamilyTrainable:
         }
 
     def layers(self) -> list[Layer]:
-        family, layers = self.model.family, []
+        family = self.model.family
+        layers = []
         for path, linear in self.model.spec("dit").skeleton.named_modules():
             if re.fullmatch(family.lora_layers, path):
                 source = family.parts["dit"].lora_namings[0](f"{path}.weight")

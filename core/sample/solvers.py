@@ -24,7 +24,8 @@ def dpmpp_2m(velocity: Velocity, x: Tensor, sigmas: Sequence[float]) -> Tensor:
         if earlier is not None and following > 0:
             half_step = math.log(sigma / following) / 2
             aim = clean + (clean - earlier) * (half_step / math.log(sigmas[step - 1] / sigma))
-        x, earlier = aim.lerp(x, following / sigma), clean
+        x = aim.lerp(x, following / sigma)
+        earlier = clean
     return x
 
 

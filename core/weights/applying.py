@@ -81,7 +81,8 @@ class _Changes(NamedTuple):
 
 def _changes(steps: Sequence[Step], dtype: torch.dtype, device: torch.device) -> _Changes:
     """A DoRA scales the base weight and every update before it. All low-rank pairs become one."""
-    later, added = _Growth(), []
+    later = _Growth()
+    added = []
     downs: list[Tensor] = []
     ups: list[Tensor] = []
     for update, gains in reversed(steps):

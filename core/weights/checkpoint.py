@@ -16,7 +16,8 @@ from .header import Stored, read_header
 
 _FACTORS = ("kron_a.", "kron_b.")
 _HASHED_WHOLE = 1 << 18
-_SAMPLES, _SAMPLE_BYTES = 4, 1 << 14
+_SAMPLES = 4
+_SAMPLE_BYTES = 1 << 14
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,9 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
 
 
 def _stored(path: Path, base: int, entry: dict) -> Stored:
-    dtype, shape, (start, end) = DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+    dtype = DTYPES[entry["dtype"]]
+    shape = tuple(entry["shape"])
+    (start, end) = entry["data_offsets"]
     whole = all(isinstance(number, int) and number >= 0 for number in (start, end, *shape))
     if not whole or end - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(entry)
@@ -114,9 +116,12 @@ def _unreadable(path: Path, error: OSError) -> KilnError:
 
 def header_bytes(tensors: Iterable[tuple[str, torch.dtype, Sequence[int]]], metadata: Mapping[str, str]) -> bytes:
     """The start of a file in which tensors of these names, types and shapes follow, in this order."""
-    codes, table, end = {dtype: code for code, dtype in DTYPES.items()}, {}, 0
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    table = {}
+    end = 0
     for key, dtype, shape in tensors:
-        start, end = end, end + math.prod(shape) * dtype.itemsize
+        start = end
+        end = end + math.prod(shape) * dtype.itemsize
         table[key] = {"dtype": codes[dtype], "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps({"__metadata__": dict(metadata), **table}).encode()
     text += b" " * (-len(text) % 8)

@@ -39,7 +39,8 @@ class Lora:
 
     def summary(self) -> str:
         kinds = sorted({TITLES[update.kind] for update in self.updates if update.kind != "lora"})
-        return f"{self.matched} modules matched, strength {self.strength:g}" + f" ({', '.join(kinds)})" * bool(kinds)
+        text = f"{self.matched} modules matched, strength {self.strength:g}"
+        return f"{text} ({', '.join(kinds)})" if kinds else text
 
     def warnings(self, name: str) -> list[str]:
         return [f"{name} {note}" for note in self.notes]
@@ -47,14 +48,17 @@ class Lora:
 
 def report_loras(loras: Sequence[Lora], report: Report) -> None:
     """A line for each, under as much of its path as tells it from the others, and its warnings."""
-    paths, seen = {lora.path for lora in loras}, Counter[Path]()
+    paths = {lora.path for lora in loras}
+    seen = Counter[Path]()
     for lora in loras:
-        parts, depth = lora.path.parts, 2
+        parts = lora.path.parts
+        depth = 2
         while any(other.parts[-depth:] == parts[-depth:] for other in paths - {lora.path}):
             depth += 1
         name = Path(*parts[-depth:]).as_posix()
         seen[lora.path] += 1
-        report.engaged[f"LoRA {name}" + f" ({seen[lora.path]})" * (seen[lora.path] > 1)] = lora.summary()
+        repeat = f" ({seen[lora.path]})" if seen[lora.path] > 1 else ""
+        report.engaged[f"LoRA {name}{repeat}"] = lora.summary()
         for warning in lora.warnings(name):
             report.note(warning)
 

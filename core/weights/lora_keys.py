@@ -45,10 +45,12 @@ def flat(name: str) -> str:
 def readings(name: str) -> Iterator[str]:
     """The flat names that a file's module may stand for, with one more wrapper taken off each time."""
     yield flat(name)
-    rest, part = _TRAINING_WRAPPERS.sub("", name.replace(".", "_")), ""
+    rest = _TRAINING_WRAPPERS.sub("", name.replace(".", "_"))
+    part = ""
     yield rest
     while match := (text := _TEXT_WRAPPER.match(rest)) or _WRAPPER.match(rest):
-        rest, part = rest[match.end() :], TEXT_ENCODER if text else part
+        rest = rest[match.end() :]
+        part = TEXT_ENCODER if text else part
         yield part + rest
 
 
@@ -99,7 +101,8 @@ def sort_keys(keys: Iterable[str], known: Container[str]) -> Contents:
         if not match or not slot or match["bias"]:
             (contents.inert if _BOOKKEEPING.fullmatch(key) else contents.unknown).append(key)
             continue
-        name, adapter = match["module"], match["adapter"] or ""
+        name = match["module"]
+        adapter = match["adapter"] or ""
         contents.adapters |= {adapter} - {""}
         # Some files hold a module twice, spelt for two loaders.
         spelling = slot if slot in _DIFFS else "peft" if slot in _FACTOR_OF else "extra" if slot in _EXTRAS else "kohya"

@@ -52,14 +52,16 @@ def index_sites(role: str, net: nn.Module, namings: Sequence[Naming]) -> dict[st
 
 
 def site_name(module: Module) -> str:
-    return module.target + ".bias" * ("diff_b" in module.keys)
+    return f"{module.target}.bias" if "diff_b" in module.keys else module.target
 
 
 class ModuleReader:
     """Reads one file's modules, and remembers what its user should hear about them."""
 
     def __init__(self, file: Checkpoint, config: PeftConfig | None, strength: float) -> None:
-        self._file, self._config, self._strength = file, config, strength
+        self._file = file
+        self._config = config
+        self._strength = strength
         self._copies = self._sums = 0
         self._by_base_norm = False
         self.config_scales: dict[str, float] = {}
@@ -96,7 +98,8 @@ class ModuleReader:
             yield f"changes {self._sums} layers in two ways: both are applied, where ComfyUI's own loader keeps one."
 
     def _read(self, module: Module, sites: Sequence[Site]) -> Iterator[Update]:
-        kind, layer = module.kind, sites[0]
+        kind = module.kind
+        layer = sites[0]
         assert kind
         stored = {slot: self._tensor(key) for slot, key in module.factors.items()}
         factors = {"diff" if kind == "diff" else slot: _matrix(tensor) for slot, tensor in stored.items()}
@@ -175,7 +178,8 @@ def _own_rows(factors: Factors, source: WeightSlice) -> dict[str, Tensor]:
         return {"diff": rows} if rows.any() else {}
     own: dict[str, Tensor] = {}
     for name in factors.keys() & PER_ROW:
-        part, partner = source.rows(factors[name]), "down" if name == "up" else name.removesuffix("a") + "b"
+        part = source.rows(factors[name])
+        partner = "down" if name == "up" else name.removesuffix("a") + "b"
         live = part.any(dim=0)
         if not live.any():
             return {}

@@ -49,7 +49,8 @@ class PeftConfig:
         def own(patterns: Mapping[re.Pattern[str], float], default: float | None) -> float | None:
             return next((value for pattern, value in patterns.items() if any(map(pattern.fullmatch, names))), default)
 
-        alpha, divisor = own(section.alphas, section.alpha), own(section.ranks, section.rank) or rank
+        alpha = own(section.alphas, section.alpha)
+        divisor = own(section.ranks, section.rank) or rank
         if alpha is None or divisor is None:
             return None
         return alpha / (math.sqrt(divisor) if section.stabilised else divisor)
@@ -60,9 +61,11 @@ def read_peft_config(file: Checkpoint) -> PeftConfig | None:
     sidecar = (file.path if file.path.is_dir() else file.path.parent) / SIDECAR
     try:
         if _HEADER in file.metadata:
-            place, config = "its header", json.loads(file.metadata[_HEADER])
+            place = "its header"
+            config = json.loads(file.metadata[_HEADER])
         elif sidecar.is_file() and not has_unclaimed_sidecar(file.path):
-            place, config = SIDECAR, read_config(sidecar)
+            place = SIDECAR
+            config = read_config(sidecar)
         else:
             return None
         grouped: dict[str, dict[str, Any]] = {}
@@ -88,7 +91,8 @@ def _section(path: Path, values: Mapping[str, Any]) -> _Section:
             f"{path} was trained on weights that its initialisation, {start}, had changed: "
             "convert it to a plain LoRA with PEFT."
         )
-    alpha, rank = values.get("lora_alpha", values.get("alpha")), values.get("r")
+    alpha = values.get("lora_alpha", values.get("alpha"))
+    rank = values.get("r")
     alphas, ranks = (
         {re.compile(rf"(.*\.)?({pattern})"): _number(value) for pattern, value in (values.get(name) or {}).items()}
         for name in ("alpha_pattern", "rank_pattern")

@@ -87,7 +87,9 @@ def steps_of(updates: Sequence[Update], read: Callable[[str], Tensor]) -> dict[s
 
 
 def _gains(magnitude: Magnitude, members: Sequence[Update], weights: Sequence[Tensor]) -> list[Gains]:
-    device, axis, strength = weights[0].device, magnitude.axis, magnitude.strength
+    device = weights[0].device
+    axis = magnitude.axis
+    strength = magnitude.strength
     if not magnitude.by_base_norm:
         weights = [weight + member.change(device) for member, weight in zip(members, weights, strict=True)]
     lengths = magnitude.lengths.to(device)

@@ -74,7 +74,9 @@ def data_roots() -> Roots:
 
 def data_path(text: str) -> Path:
     """A relative path is looked for under each data folder in turn."""
-    path, roots, folders = clean_path(text), data_roots(), _data_folders()
+    path = clean_path(text)
+    roots = data_roots()
+    folders = _data_folders()
     if path.is_absolute():
         return roots.check(path)
     candidates = [folder / path for folder in folders]

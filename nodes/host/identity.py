@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-_TENSORS, _VALUES = 64, 256
+_TENSORS = 64
+_VALUES = 256
 
 
 def weights_identity(patcher: Any) -> str:

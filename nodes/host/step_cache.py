@@ -29,10 +29,8 @@ def with_step_cache(patcher: Any, settings: StepCacheSettings, node_id: str | No
     try:
         from comfy.patcher_extension import WrappersMP
 
-        outer, _ = (
-            WrappersMP.OUTER_SAMPLE,
-            (WrappersMP.PREDICT_NOISE, WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL),
-        )
+        outer = WrappersMP.OUTER_SAMPLE
+        _ = WrappersMP.PREDICT_NOISE, WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL  # Needed once sampling starts.
     except (ImportError, AttributeError) as error:
         raise KilnError("This ComfyUI lacks the hooks that the step cache needs: use ComfyUI 0.29 or later.") from error
     clone = patcher.clone()
@@ -47,7 +45,8 @@ def _around_sampling(
 ) -> Any:
     from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
-    guider, report = executor.class_obj, Report()
+    guider = executor.class_obj
+    report = Report()
     sigmas = (args[3] if len(args) > 3 else kwargs["sigmas"]).tolist()
     if replaced:
         report.note("An earlier MagCache node on this model was replaced, as step caches don't stack.")
@@ -73,7 +72,8 @@ def _around_sampling(
 
 
 def _objection(settings: StepCacheSettings, guider: Any) -> str | None:
-    options, net = guider.model_options.get("transformer_options", {}), guider.model_patcher.model.diffusion_model
+    options = guider.model_options.get("transformer_options", {})
+    net = guider.model_patcher.model.diffusion_model
     if other := next((key for key in options if str(key).endswith(("easycache", "teacache", "magcache"))), None):
         return f"the model already has another step cache ({other}); remove one of the two nodes"
     if "context_handler" in guider.model_options:
@@ -97,7 +97,8 @@ class _Call:
         self._visited: set[Hashable] = set()
 
     def _step_at(self, sigma: Tensor) -> int | None:
-        level, sigmas = sigma.flatten()[0].item(), self.run.sigmas
+        level = sigma.flatten()[0].item()
+        sigmas = self.run.sigmas
         step = min(range(len(sigmas) - 1), key=lambda step: abs(sigmas[step] - level))
         width = sigmas[step] - sigmas[step + 1]
         return step if abs(sigmas[step] - level) <= _NEAR * width else None
@@ -112,7 +113,8 @@ class _Call:
         self, executor: Any, model: Any, conds: list, x: Tensor, sigma: Tensor, *args: Any, **kwargs: Any
     ) -> list[Tensor]:
         compute = partial(executor, model, conds, x, sigma, *args, **kwargs)
-        step, key = self._step_at(sigma), _active(conds, sigma)
+        step = self._step_at(sigma)
+        key = _active(conds, sigma)
         self._step = None
         if step is None:
             self.run.in_full(None, "calls that the sampler makes between the schedule's noise levels")
@@ -131,10 +133,14 @@ class _Call:
 
     def around_model(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
         """With several GPUs this runs in a thread per device, each on its own copy of the network."""
-        compute, step = partial(executor, *args, **kwargs), self._step
+        compute = partial(executor, *args, **kwargs)
+        step = self._step
         if step is None or not self.run.watches_blocks:
             return compute()
-        x, control, options, net = args[0], args[4], args[5], executor.class_obj.diffusion_model
+        x = args[0]
+        control = args[4]
+        options = args[5]
+        net = executor.class_obj.diffusion_model
         layout = block_stack.layout_of(net)
         if (
             layout is None

@@ -37,7 +37,8 @@ class Calibration:
     def ratios_at(self, sigmas: Sequence[float]) -> list[list[float]]:
         """Ratios compound, so it is the log of their running product that is interpolated."""
         assert self.ratios
-        knots, levels = -np.array(self.sigmas[:-1]), -np.array(sigmas[:-1])
+        knots = -np.array(self.sigmas[:-1])
+        levels = -np.array(sigmas[:-1])
         # Past the last knot the curve keeps its slope. Held flat, it would call the most changeable steps safe to skip.
         curves = [np.cumsum(np.log(branch)) for branch in self.ratios]
         beyond = np.clip(levels - knots[-1], 0, None) / (knots[-1] - knots[-2])
@@ -47,7 +48,8 @@ class Calibration:
     def velocities_at(self, sigmas: Sequence[float]) -> np.ndarray:
         """Stand-ins [steps, n] that lie as far apart as the real velocities do, on parabolas between the knots."""
         values, vectors = np.linalg.eigh(np.array(self.gram))
-        knots, points = np.array(self.sigmas[:-1]), vectors * np.sqrt(values.clip(0))
+        knots = np.array(self.sigmas[:-1])
+        points = vectors * np.sqrt(values.clip(0))
         nearest = [np.argsort(abs(knots - sigma))[:3] for sigma in sigmas[:-1]]
         return np.concatenate(
             [
@@ -77,7 +79,8 @@ class Recorder:
 
     def velocity(self, step: int, x: Tensor, velocity: Tensor) -> None:
         if self._picks is None:
-            generator, count = torch.Generator().manual_seed(0), velocity.numel()
+            generator = torch.Generator().manual_seed(0)
+            count = velocity.numel()
             every = count <= _SAMPLED_VALUES
             self._picks = (
                 torch.arange(count) if every else torch.randint(count, (_SAMPLED_VALUES,), generator=generator)

@@ -57,7 +57,8 @@ class Forecaster:
         return [(x - last.x + float(self._sigmas[last.step]) * v) / float(self._sigmas[step]) for v in last.velocities]
 
     def correct(self, step: int, x: Tensor, velocities: list[Tensor]) -> list[Tensor]:
-        skipped, self._pending = self._pending, []
+        skipped = self._pending
+        self._pending = []
         used = np.pad(self._foresight(skipped), ((0, 0), (0, 1))) if skipped else None
         self._history.append(_Computed(step, x.clone(), velocities))
         if used is None:

@@ -29,7 +29,8 @@ def plan(calibration: Calibration, sigmas: Sequence[float], budget: int) -> list
 
 def _gap_errors(velocities: np.ndarray, sigmas: np.ndarray, longest: int) -> np.ndarray:
     """[step, gap before it - 1, gap after it - 1]: how far the latent drifts while the gap after is forecast."""
-    steps, widths = len(velocities), -np.diff(sigmas)
+    steps = len(velocities)
+    widths = -np.diff(sigmas)
     # One run can be lucky where the next is not, so no stretch is trusted to bend less than the typical one.
     bend = np.median(np.linalg.norm(np.diff(velocities, 2, axis=0), axis=1)) if steps > 2 else 0.0
     errors = np.full((steps, longest, longest), np.inf)
@@ -58,10 +59,13 @@ def _cheapest(errors: np.ndarray, budget: int) -> set[int]:
     for _ in range(min(budget, steps)):
         options = totals[:steps, :, None] + errors
         choices.append(options.argmin(axis=1))
-        best, totals = options.min(axis=1), np.full_like(totals, np.inf)
+        best = options.min(axis=1)
+        totals = np.full_like(totals, np.inf)
         for gap in range(1, longest + 1):
             totals[gap:, gap - 1] = best[: steps + 1 - gap, gap - 1]
-    step, gap, chosen = steps, int(totals[steps].argmin()), set()
+    step = steps
+    gap = int(totals[steps].argmin())
+    chosen = set()
     for choice in reversed(choices):
         step -= gap + 1
         gap = int(choice[step, gap])

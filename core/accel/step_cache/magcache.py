@@ -25,7 +25,9 @@ def plan(ratios: Ratios, rule: Rule) -> list[bool]:
     steps = len(ratios[0])
     retained = max(1, int(rule.retention * steps + 0.5))
     computed: list[bool] = []
-    products, errors, skipped = [1.0] * len(ratios), [0.0] * len(ratios), 0
+    products = [1.0] * len(ratios)
+    errors = [0.0] * len(ratios)
+    skipped = 0
     for step in range(steps):
         products = [product * branch[step] for product, branch in zip(products, ratios, strict=True)]
         errors = [error + abs(1 - product) for error, product in zip(errors, products, strict=True)]
@@ -34,7 +36,9 @@ def plan(ratios: Ratios, rule: Rule) -> list[bool]:
             step < retained or skipped > rule.max_skip or not rule.threshold or max(errors) > rule.threshold
         )
         if computed[-1]:
-            products, errors, skipped = [1.0] * len(ratios), [0.0] * len(ratios), 0
+            products = [1.0] * len(ratios)
+            errors = [0.0] * len(ratios)
+            skipped = 0
     return computed
 
 

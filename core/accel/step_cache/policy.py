@@ -67,7 +67,9 @@ def from_table(settings: StepCacheSettings, sigmas: Sequence[float]) -> SkipPlan
     """A whole run of the table's own length takes it entry by entry, as its authors do. Others go by noise level."""
     one_of("The MagCache table", settings.table, [TABLE_OWN, *tables()])
     table = tables()[settings.table]
-    ratios, steps, shift = table["ratios"], len(table["ratios"][0]), table["assumed_shift"]
+    ratios = table["ratios"]
+    steps = len(table["ratios"][0])
+    shift = table["assumed_shift"]
     if len(sigmas) != steps + 1 or sigmas[0] < 0.99 or sigmas[-1] > 0:
         levels = [shift * (steps - step) / (steps + (shift - 1) * (steps - step)) for step in range(steps + 1)]
         ratios = Calibration(levels, ratios).ratios_at(sigmas)

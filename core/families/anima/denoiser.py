@@ -46,7 +46,8 @@ class AnimaDenoiser(Denoiser):
 
     @torch.no_grad()
     def prepare(self, conditions: Sequence[Tensors]) -> Context:
-        device, dtype = self.loaded.device, self.loaded.dtype
+        device = self.loaded.device
+        dtype = self.loaded.dtype
         rows, mask = padded([self._adapted(condition) for condition in conditions], device, dtype)
         lengths = mask.sum(dim=1, keepdim=True)
 
@@ -60,12 +61,14 @@ class AnimaDenoiser(Denoiser):
 
     def _adapted(self, condition: Tensors) -> Tensor:
         """The adapter is frozen, so a caption goes through it once in a run, and alone: its batch cannot affect it."""
-        states, ids = condition["states"], condition["t5_ids"]
+        states = condition["states"]
+        ids = condition["t5_ids"]
         key = hashlib.sha256(
             b"".join(t.cpu().contiguous().view(torch.uint8).numpy().data for t in (states, ids))
         ).digest()
         if (rows := self._adapter_outputs.get(key)) is None:
-            device, dtype = self.loaded.device, self.loaded.dtype
+            device = self.loaded.device
+            dtype = self.loaded.dtype
             adapter = self.loaded.nets["adapter"]
             rows = adapter(states.to(device, dtype)[None], ids.to(device, torch.long)[None])[0].cpu()
             if not self.reference and self._remembered < _REMEMBERED_BYTES:

@@ -15,7 +15,10 @@ from ...weights.spec import NetworkSpec
 from ..shared import DIT_PREFIXES, QWEN_LAYERS, VAE_LAYERS, VAE_PREFIXES, config_beside, qwen_config
 from .block import patch_block
 
-DIT, ADAPTER, QWEN, VAE = "Anima DiT", "Anima text adapter", "Qwen3 text encoder", "Qwen-Image VAE"
+DIT = "Anima DiT"
+ADAPTER = "Anima text adapter"
+QWEN = "Qwen3 text encoder"
+VAE = "Qwen-Image VAE"
 
 dit_naming = renamed(
     [

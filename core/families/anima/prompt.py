@@ -18,7 +18,8 @@ _MAX_DEPTH = 64
 
 def tokenize(tokenizers: Mapping[str, Any], text: str, weighted: bool) -> tuple[list[int], list[int], list[float]]:
     """Qwen's ids, T5's ids, and a weight for each of T5's."""
-    qwen, t5 = tokenizers["tokenizer"], tokenizers["t5_tokenizer"]
+    qwen = tokenizers["tokenizer"]
+    t5 = tokenizers["t5_tokenizer"]
     qwen_ids: list[int] = []
     t5_ids: list[int] = []
     weights: list[float] = []
@@ -35,9 +36,11 @@ def tokenize(tokenizers: Mapping[str, Any], text: str, weighted: bool) -> tuple[
 
 def weighted_spans(text: str, weight: float = 1.0, depth: int = 0) -> list[tuple[str, float]]:
     """The text in pieces, each with its weight. Brackets that don't pair up are ordinary characters."""
+    if depth >= _MAX_DEPTH:
+        return [(_unescaped(text), weight)] if text else []
     spans: list[tuple[str, float]] = []
     done = opened = level = 0
-    for bracket in _BRACKET.finditer(text) if depth < _MAX_DEPTH else ():
+    for bracket in _BRACKET.finditer(text):
         if bracket[0] == "(":
             opened = opened if level else bracket.start()
             level += 1

@@ -36,7 +36,8 @@ class SdScriptsCache(ForeignCache):
         states, mask, ids, id_mask = _arrays(path, "prompt_embeds", "attn_mask", "t5_input_ids", "t5_attn_mask")
         if states.ndim != 2 or mask.shape != states.shape[:1] or ids.shape != id_mask.shape:
             raise StaleError(f"{path.name} holds arrays of unexpected shapes")
-        ids, states = ids[id_mask.bool()], states[mask.bool()]
+        ids = ids[id_mask.bool()]
+        states = states[mask.bool()]
         if ids.tolist() != self.tokenizers["t5_tokenizer"].encode(text) or not len(states):
             raise StaleError(f"{path.name} was made from another caption")
         return compact({"states": states.float(), "t5_ids": ids.int()})

@@ -33,7 +33,9 @@ class Hunyuan15Denoiser(Denoiser):
     savings = "the rotary table, and the glyph and vision projections"
 
     def prepare(self, conditions: Sequence[Tensors]) -> Prepared:
-        device, dtype, config = self.loaded.device, self.loaded.dtype, self.loaded.nets["dit"].config
+        device = self.loaded.device
+        dtype = self.loaded.dtype
+        config = self.loaded.nets["dit"].config
 
         def stream(key: str, width: int) -> tuple[Tensor, Tensor]:
             return padded([c.get(key, torch.zeros(0, width)) for c in conditions], device, dtype)
@@ -59,7 +61,8 @@ class Hunyuan15Denoiser(Denoiser):
         others = torch.cat([glyphs, dit.image_embedder(streams.image) + kinds[_IMAGE]], dim=1)
         if context.valid is not None:
             text_valid, others_valid = context.valid.unsqueeze(-1).split([text.shape[1], others.shape[1]], dim=1)
-            text, others = text.where(text_valid, 0), others.where(others_valid, 0)
+            text = text.where(text_valid, 0)
+            others = others.where(others_valid, 0)
             weights = text_valid if streams.text_mask is None else streams.text_mask.reshape(-1, text.shape[1], 1)
             pooled = (text.float() * weights).sum(dim=1) / weights.sum(dim=1).clamp_min(1e-12)
         return Prepared(text, pooled.to(text.dtype), others, context.valid, start)
@@ -87,7 +90,8 @@ class Hunyuan15Denoiser(Denoiser):
         next_sigma: Tensor | None = None,
         around: AroundBlocks = run_blocks,
     ) -> Tensor:
-        dit, dtype = self.loaded.nets["dit"], self.loaded.dtype
+        dit = self.loaded.nets["dit"]
+        dtype = self.loaded.dtype
         batch, channels, frames, height, _ = latent.shape
         x = functional.pad(latent.to(dtype), (0, 0, 0, 0, 0, 0, 0, channels + 1))
         if prepared.start is not None:
@@ -119,7 +123,8 @@ class Hunyuan15Denoiser(Denoiser):
 
 
 def _refined_text(refiner: Any, prepared: Prepared, sinusoids: Tensor) -> Tensor:
-    batch, length = len(sinusoids), prepared.text.shape[1]
+    batch = len(sinusoids)
+    length = prepared.text.shape[1]
     embed = refiner.time_text_embed
     time = embed.timestep_embedder(sinusoids) + embed.text_embedder(prepared.pooled_text)
     text = refiner.proj_in(prepared.text).expand(batch, -1, -1)

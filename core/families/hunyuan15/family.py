@@ -78,7 +78,8 @@ class Hunyuan15(Family):
     @torch.no_grad()
     def encode_text(self, loaded: Loaded, text: str, *, weighted: bool = False) -> Tensors:
         """This model has no prompt weights: brackets are always literal."""
-        qwen, byt5 = loaded.nets["text_encoder"], loaded.nets["glyph_encoder"]
+        qwen = loaded.nets["text_encoder"]
+        byt5 = loaded.nets["glyph_encoder"]
         ids, template = prompt.token_ids(loaded.tokenizers["tokenizer"], text)
         glyphs = prompt.glyph_ids(text)
         states = qwen(embeddable(ids, qwen.embed_tokens)[None], use_cache=False).last_hidden_state

@@ -17,8 +17,11 @@ from . import names
 from .attention import patch_attention
 from .vae_layers import use_lean_attention
 
-DIT, VAE = "HunyuanVideo 1.5 DiT", "HunyuanVideo 1.5 VAE"
-QWEN, BYT5, SIGLIP = "Qwen2.5-VL text encoder", "ByT5 glyph encoder", "SigLIP vision encoder"
+DIT = "HunyuanVideo 1.5 DiT"
+VAE = "HunyuanVideo 1.5 VAE"
+QWEN = "Qwen2.5-VL text encoder"
+BYT5 = "ByT5 glyph encoder"
+SIGLIP = "SigLIP vision encoder"
 
 _UNUSED_QWEN_LAYERS = 2
 """The DiT reads the third hidden state from the end, so the last two layers and the norm are never loaded."""

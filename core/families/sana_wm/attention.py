@@ -40,7 +40,8 @@ class _TwoBranches(Adopted):
 class GdnAttention(_TwoBranches):
     def __init__(self, source: Any) -> None:
         super().__init__(source)
-        self.conv_k, self.conv_k_cam = KeyFilter(source.conv_k), KeyFilter(source.conv_k_cam)
+        self.conv_k = KeyFilter(source.conv_k)
+        self.conv_k_cam = KeyFilter(source.conv_k_cam)
 
     def _attend(self, x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         frames = x.unflatten(1, (call.positions.frames, -1))
@@ -58,7 +59,8 @@ class GdnAttention(_TwoBranches):
         return _scan(Chunk(q_rot, k_rot, v, beta, decay, q, k), call.state.main, call)
 
     def _camera(self, x: Tensor, beta: Tensor, decay: Tensor, call: Call) -> Tensor:
-        state, carry = call.state.camera, call.dialect.camera_key_tail
+        state = call.state.camera
+        carry = call.dialect.camera_key_tail
         q = self._split(self.q_norm_cam(self.q_proj_cam(x))).relu()
         k = self._keys(self.k_proj_cam(x), self.conv_k_cam, self.k_norm_cam, state, call, carry=carry)
         q, moved, v = _into_rays(q, k, self._split(self.v_proj_cam(x)), call, clamp=call.dialect.clamp_gdn)
@@ -113,7 +115,8 @@ def _scan(chunk: Chunk, state: BranchState, call: Call) -> Tensor:
 
 
 def _softmax(q: Tensor, k: Tensor, v: Tensor, state: BranchState, call: Call, *, padded: bool) -> Tensor:
-    past, size = state.window, q.shape[3]
+    past = state.window
+    size = q.shape[3]
     if call.remember:
         state.window = (*past[:1], (k, v))
     if past:

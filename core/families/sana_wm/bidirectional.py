@@ -34,7 +34,10 @@ class Bidirectional:
             texts.append(shot.negative)
         shot.begin("bidirectional", report)
         self.sigmas = sigmas(shot.settings)
-        self._shot, self._report, self._device, self._rows = shot, report, loaded.device, len(texts)
+        self._shot = shot
+        self._report = report
+        self._device = loaded.device
+        self._rows = len(texts)
         self._dit = Dit(loaded, texts, shot.settings.switches)
         self._view = self._dit.view(shot.start.track(shot.camera), range(shot.latent_frames))
 
@@ -56,7 +59,8 @@ class Bidirectional:
 
     def run(self, progress: Progress = silent, velocity: Callable[[Tensor, int], Tensor] | None = None) -> Tensor:
         """The model-space latent, on the CPU. A step cache passes a `velocity` that wraps this object's own."""
-        shot, steps = self._shot, self._shot.settings.steps
+        shot = self._shot
+        steps = self._shot.settings.steps
         drawn = noise(shot.start.latent, shot.latent_frames, torch.Generator().manual_seed(shot.settings.seed))
         start = shot.start.latent.to(self._device)
         latent = torch.cat([start, drawn[:, :, 1:].to(self._device)], dim=2)

@@ -37,18 +37,23 @@ class CausalDecoder:
     @torch.no_grad()
     def __call__(self, raw: Tensor) -> Tensor:
         with ExitStack() as hooks:
-            for upsampler in self._upsamplers if self._tails else ():
-                # A spare leading frame gives the upsampler something to drop. Its convolution is spared the work.
-                hooks.enter_context(upsampler.register_forward_pre_hook(lambda _, args: _with_spare(args[0])))
-                hooks.enter_context(upsampler.conv.register_forward_pre_hook(lambda _, args: _without_spare(args[0])))
-                hooks.enter_context(upsampler.conv.register_forward_hook(lambda _, args, out: _with_spare(out)))
-                hooks.enter_context(upsampler.register_forward_hook(lambda _, args, out: _without_spare(out)))
+            if self._tails:
+                self._spare_a_frame(hooks)
             for convolution in self._convolutions:
                 hooks.enter_context(convolution.register_forward_pre_hook(self._continue))
             return self._decoder(raw, causal=True)
 
+    def _spare_a_frame(self, hooks: ExitStack) -> None:
+        """A spare leading frame gives an upsampler something to drop. Its convolution is spared the work."""
+        for upsampler in self._upsamplers:
+            hooks.enter_context(upsampler.register_forward_pre_hook(lambda _, args: _with_spare(args[0])))
+            hooks.enter_context(upsampler.conv.register_forward_pre_hook(lambda _, args: _without_spare(args[0])))
+            hooks.enter_context(upsampler.conv.register_forward_hook(lambda _, args, out: _with_spare(out)))
+            hooks.enter_context(upsampler.register_forward_hook(lambda _, args, out: _without_spare(out)))
+
     def _continue(self, convolution: Any, args: tuple[Tensor]) -> None:
-        (padded,), reach = args, convolution.kernel_size[0] - 1
+        (padded,) = args
+        reach = convolution.kernel_size[0] - 1
         if convolution in self._tails:
             padded[:, :, :reach] = self._tails[convolution]
         self._tails[convolution] = padded[:, :, padded.shape[2] - reach :].clone()

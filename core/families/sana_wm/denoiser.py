@@ -45,7 +45,9 @@ class Dit:
     @torch.no_grad()
     def __init__(self, loaded: Loaded, texts: Sequence[Tensor], dialect: Dialect) -> None:
         """Takes an encoded text for each batch row."""
-        self._net, self._loaded, self._dialect = loaded.nets["dit"], loaded, dialect
+        self._net = loaded.nets["dit"]
+        self._loaded = loaded
+        self._dialect = dialect
         text, mask = padded(texts, loaded.device, loaded.dtype)
         self._text = self._net.attention_y_norm(self._net.y_embedder(text))
         self._mask = mask if len({len(row) for row in texts}) > 1 else None
@@ -57,7 +59,8 @@ class Dit:
 
     @torch.no_grad()
     def view(self, track: Track, latents: range) -> View:
-        device, dtype = self._loaded.device, self._loaded.dtype
+        device = self._loaded.device
+        dtype = self._loaded.dtype
         rays = self._net.plucker_embedder(track.plucker(latents).to(device, dtype)).contiguous()
         return View(Positions.of(self._net.rope, track, latents, device), rays)
 
@@ -73,7 +76,8 @@ class Dit:
         around: AroundBlocks = run_blocks,
     ) -> Tensor:
         """The velocity. `timesteps` holds one in 0..1000 for each frame. `remember` writes this chunk into `state`."""
-        net, dtype = self._net, self._loaded.dtype
+        net = self._net
+        dtype = self._loaded.dtype
         # Whole numbers, as in training, and fp32 up to their sinusoids: bf16 would turn 889 into 888.
         time = net.t_embedder(net.time_proj(timesteps.float().trunc().to(latent.device)).to(dtype))
         time = time.expand(len(latent), 1, -1, -1)

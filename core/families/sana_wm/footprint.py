@@ -13,8 +13,9 @@ from ...weights.spec import NetworkSpec
 from .attention import GdnAttention
 from .refiner import HISTORY
 
-_DIT_ON_A_CHUNK, _DIT_ON_A_VIDEO = (16, 14), (12, 38)
-"""Of the residual stream, in a model's first run, when the gate also runs the slower scans."""
+_DIT_ON_A_CHUNK = (16, 14)
+_DIT_ON_A_VIDEO = (12, 38)
+"""Both of the residual stream, in a model's first run, when the gate also runs the slower scans."""
 _REFINER_AT_WORK = (14, 10)
 """Of one chunk's residual stream."""
 _DECODER_AT_WORK = 6
@@ -24,7 +25,8 @@ _DECODER_AT_WORK = 6
 def dit_footprint(dit: NetworkSpec, latent: Sequence[int], dtype: torch.dtype) -> Footprint:
     """What a block keeps is the mean of the state that streaming carries, once that has stopped growing."""
     _, frames, height, width = latent
-    frame, carried = height * width * dit.settings.hidden_size, 0
+    frame = height * width * dit.settings.hidden_size
+    carried = 0
     blocks = list(dit.skeleton.get_submodule("blocks").children())
     for block in blocks:
         carried += frame * (dit.settings.t_kernel_size // 2)

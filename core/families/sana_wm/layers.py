@@ -34,7 +34,8 @@ class KeyFilter(Adopted):
 
     def forward(self, keys: Tensor, skip: int) -> Tensor:
         """[batch, frames, tokens, width], of which the first `skip` frames are only looked at. The result is fp32."""
-        taps, total = self.weight[:, 0].T.flip(0).float().contiguous(), keys.shape[1]
+        taps = self.weight[:, 0].T.flip(0).float().contiguous()
+        total = keys.shape[1]
         filtered = keys[:, skip:] * taps[0]
         for distance in range(1, min(self.reach, total - 1) + 1):
             first = max(skip, distance)
@@ -46,7 +47,8 @@ class KeyFilter(Adopted):
 
 class FeedForward(Adopted):
     def forward(self, x: Tensor, HW: Call) -> Tensor:
-        call, (batch, _, width) = HW, x.shape
+        call = HW
+        (batch, _, width) = x.shape
         frames, rows, columns = call.positions.frames, call.positions.height, call.positions.width
         pictures = x.reshape(-1, rows, columns, width).permute(0, 3, 1, 2)
         pieces = [self._within_frames(piece) for piece in pictures.split(max(1, _TOKENS_AT_ONCE // (rows * columns)))]

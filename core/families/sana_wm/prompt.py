@@ -18,7 +18,8 @@ def encode_prompt(loaded: Loaded, text: str, report: Report | None = None) -> Te
     """[tokens, width] on the CPU. Gemma reads the instruction that the model was trained with; the DiT does not."""
     from diffusers.pipelines.sana_wm.pipeline_sana_wm import DEFAULT_CHI_PROMPT
 
-    tokenizer, instruction = loaded.tokenizers["tokenizer"], "\n".join(DEFAULT_CHI_PROMPT)
+    tokenizer = loaded.tokenizers["tokenizer"]
+    instruction = "\n".join(DEFAULT_CHI_PROMPT)
     first = len(tokenizer.encode(instruction)) - 1  # The instruction's last token, a space, joins the first word.
     states = _states(loaded, token_ids(tokenizer, instruction + text, first + MAX_TOKENS - 1, "prompt", report))
     return torch.cat([states[:1], states[first:]])

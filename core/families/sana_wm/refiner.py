@@ -48,7 +48,8 @@ def refine(
     for index, latent in enumerate(latents):
         pieces = []
         if index == 0:
-            pieces, latent = [latent[:, :, :1]], latent[:, :, 1:]
+            pieces = [latent[:, :, :1]]
+            latent = latent[:, :, 1:]
             refiner.begin(pieces[0])
         blocks = [latent[:, :, first : first + CHUNK] for first in range(0, latent.shape[2], CHUNK)]
         for done, block in enumerate(blocks):
@@ -60,8 +61,11 @@ class _Refiner:
     def __init__(self, loaded: Loaded, prompt: Tensor, generator: torch.Generator) -> None:
         from diffusers.models.transformers.transformer_sana_wm_refiner import SanaWMRefinerKVCache
 
-        self._net, self._device, self._dtype = loaded.nets["refiner"], loaded.device, loaded.dtype
-        self._prompt, self._generator = prompt[None].to(loaded.device, loaded.dtype), generator
+        self._net = loaded.nets["refiner"]
+        self._device = loaded.device
+        self._dtype = loaded.dtype
+        self._prompt = prompt[None].to(loaded.device, loaded.dtype)
+        self._generator = generator
         self._cache = SanaWMRefinerKVCache(len(self._net.transformer_blocks))
         self._done = 0
 

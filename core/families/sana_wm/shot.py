@@ -28,7 +28,8 @@ class Shot:
         return latent_frames(self.frames)
 
     def begin(self, mode: str, report: Report) -> None:
-        settings, poses = self.settings, len(self.camera)
+        settings = self.settings
+        poses = len(self.camera)
         if mode != settings.mode:
             raise ValueError(f"a {settings.mode} shot was given to the {mode} sampler")
         report.engaged["mode"] = f"{settings.mode}, {settings.dialect_name} dialect"

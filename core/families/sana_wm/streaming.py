@@ -24,7 +24,9 @@ class Stream:
     """The DiT's memory of one walk."""
 
     def __init__(self, dit: Dit, track: Track) -> None:
-        self._dit, self._track, self._done = dit, track, 0
+        self._dit = dit
+        self._track = track
+        self._done = 0
         self.state = dit.empty_state()
 
     @property
@@ -51,8 +53,10 @@ def stream_latents(loaded: Loaded, shot: Shot, report: Report, progress: Progres
     shot.begin("streaming", report)
     report.not_engaged["CFG"] = "the streaming model is distilled to four steps without guidance"
     dit = Dit(loaded, [shot.prompt], shot.settings.switches)
-    walk, generator = Stream(dit, shot.start.track(shot.camera)), torch.Generator().manual_seed(shot.settings.seed)
-    spans, passes = chunks(shot.latent_frames), count()
+    walk = Stream(dit, shot.start.track(shot.camera))
+    generator = torch.Generator().manual_seed(shot.settings.seed)
+    spans = chunks(shot.latent_frames)
+    passes = count()
     total = len(spans) * len(TIMESTEPS)
     for span in spans:
         latent = noise(shot.start.latent, len(span), generator)

@@ -37,7 +37,10 @@ def poses_from_actions(text: str, camera: CameraSettings) -> Tensor:
 
 
 def _pose(x: float, z: float, yaw: float, pitch: float) -> list[list[float]]:
-    sin_yaw, cos_yaw, sin_pitch, cos_pitch = math.sin(yaw), math.cos(yaw), math.sin(pitch), math.cos(pitch)
+    sin_yaw = math.sin(yaw)
+    cos_yaw = math.cos(yaw)
+    sin_pitch = math.sin(pitch)
+    cos_pitch = math.cos(pitch)
     return [
         [cos_yaw, sin_yaw * sin_pitch, sin_yaw * cos_pitch, x],
         [0, cos_pitch, -sin_pitch, 0],
@@ -62,7 +65,8 @@ def _parse(text: str) -> Iterator[tuple[str, int]]:
 
 
 def _checked(action: re.Match[str], end: int) -> tuple[str, int]:
-    text, held = action.string, "" if action["keys"].lower() == "none" else action["keys"]
+    text = action.string
+    held = "" if action["keys"].lower() == "none" else action["keys"]
     if not action["keys"]:
         raise _mistake(text, action.start("keys"), "has no keys", "write an action such as w-24, or none-24 to stand")
     for position, key in enumerate(held, action.start("keys")):

@@ -8,9 +8,13 @@ from PIL import Image, ImageDraw, ImageFont
 from ....settings.sana_wm import FPS
 from .path import CameraPath
 
-_SIDE, _SMOOTHING = 512, 2
-_BACKGROUND, _GRID, _TEXT = (24, 26, 31), (44, 47, 55), (205, 208, 215)
-_EARLY, _LATE = (80, 170, 255), (255, 150, 60)
+_SIDE = 512
+_SMOOTHING = 2
+_BACKGROUND = (24, 26, 31)
+_GRID = (44, 47, 55)
+_TEXT = (205, 208, 215)
+_EARLY = (80, 170, 255)
+_LATE = (255, 150, 60)
 _VIEWS = 12
 
 Point = tuple[float, float]
@@ -18,7 +22,8 @@ Point = tuple[float, float]
 
 def plot(path: CameraPath) -> Image.Image:
     """The first camera looks up the page. Wedges show the field of view, and colour runs from start to end."""
-    side, poses = _SIDE * _SMOOTHING, path.relative().double()
+    side = _SIDE * _SMOOTHING
+    poses = path.relative().double()
     places = poses[:, [0, 2], 3]
     low, high = places.amin(0), places.amax(0)
     extent = max(float((high - low).max()), 0.5)
@@ -27,20 +32,23 @@ def plot(path: CameraPath) -> Image.Image:
     points: list[Point] = [(x, y) for x, y in ((places - (low + high) / 2) * flip + side / 2).tolist()]
 
     image = Image.new("RGB", (side, side), _BACKGROUND)
-    draw, font = ImageDraw.Draw(image, "RGBA"), ImageFont.load_default(side // 36)
+    draw = ImageDraw.Draw(image, "RGBA")
+    font = ImageFont.load_default(side // 36)
     square = _round_number(extent / 4)
     _grid(draw, points[0], square * scale, side)
     last = max(1, len(points) - 1)
     for index in sorted({round(view * (len(points) - 1) / _VIEWS) for view in range(_VIEWS + 1)}):
         heading = math.degrees(math.atan2(-poses[index, 2, 2], poses[index, 0, 2]))
-        colour, box = _colour(index / last), _around(points[index], side / 15)
+        colour = _colour(index / last)
+        box = _around(points[index], side / 15)
         draw.pieslice(box, heading - path.fov / 2, heading + path.fov / 2, (*colour, 45), (*colour, 150), _SMOOTHING)
     for index in range(1, len(points)):
         draw.line(points[index - 1 : index + 1], _colour(index / last), 3 * _SMOOTHING)
     draw.ellipse(_around(points[0], side / 70), _EARLY)
     draw.ellipse(_around(points[-1], side / 100), _LATE)
 
-    margin, heights = side // 40, -poses[:, 1, 3]
+    margin = side // 40
+    heights = -poses[:, 1, 3]
     caption = f"{len(points)} frames, {len(points) / FPS:.1f} s, {path.fov:g}° view, from above"
     footer = f"one square is {square:g}"
     if heights.abs().max() > extent / 100:

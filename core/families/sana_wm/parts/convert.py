@@ -28,7 +28,8 @@ def convert(source: Path, target: Path, progress: Progress = silent, *, dtype: t
         key: dtype if tensor.ndim > 1 and tensor.is_floating_point() else tensor.dtype
         for key, tensor in tensors.items()
     }
-    stored, offset = {}, 0
+    stored = {}
+    offset = 0
     # Wider types first, so that every tensor is aligned.
     for key in sorted(tensors, key=lambda key: (-kinds[key].itemsize, key)):
         size = tensors[key].numel() * kinds[key].itemsize

@@ -38,7 +38,8 @@ def _dit_from_file(file: Checkpoint) -> NetworkSpec | None:
     if weights is None:
         return None
     width, channels, *_ = weights.shape("x_embedder.proj.weight")
-    heads, blocks = weights.shape("blocks.0.attn.A_log")[0], weights.count("blocks")
+    heads = weights.shape("blocks.0.attn.A_log")[0]
+    blocks = weights.count("blocks")
     softmax = [index for index in range(blocks) if f"blocks.{index}.attn.conv_k.weight" not in weights]
     config = {
         "in_channels": channels,

@@ -13,9 +13,11 @@ from ....weights.checkpoint import Checkpoint
 from ....weights.spec import NetworkSpec
 from ...shared import QWEN_LAYERS, qwen_config
 
-_GEMMA2, _GEMMA3 = "Gemma-2 text encoder", "Gemma-3 text encoder of the refiner"
+_GEMMA2 = "Gemma-2 text encoder"
+_GEMMA3 = "Gemma-3 text encoder of the refiner"
 _PREFIXES = ("model.", "", "language_model.model.", "model.language_model.", "language_model.")
-_ANY_GEMMA, _ONLY_GEMMA3 = "layers.0.pre_feedforward_layernorm.weight", "layers.0.self_attn.q_norm.weight"
+_ANY_GEMMA = "layers.0.pre_feedforward_layernorm.weight"
+_ONLY_GEMMA3 = "layers.0.self_attn.q_norm.weight"
 _UNUSED = r"(lm_head|vision_tower|vision_model|multi_modal_projector)\.|spiece_model$"
 
 # No shape gives these. They are those of Gemma-2 2B and Gemma-3 12B.

@@ -11,7 +11,8 @@ from ....model.base import Part
 from ....weights.checkpoint import Checkpoint
 from ....weights.spec import NetworkSpec
 
-_REFINER, _CONNECTORS = "SANA-WM refiner", "SANA-WM refiner's text connector"
+_REFINER = "SANA-WM refiner"
+_CONNECTORS = "SANA-WM refiner's text connector"
 _AUDIO = r".*(audio|av_cross_attn|a2v)"
 _HEAD_SIZE = 128
 """No shape gives the refiner's, or its connectors'."""

@@ -21,7 +21,8 @@ _STATISTICS = {
     "latents_std": "per_channel_statistics.std-of-means",
 }
 """diffusers' name, and Lightricks'."""
-_ENCODER_STAGES, _DECODER_STAGES = 4, 3
+_ENCODER_STAGES = 4
+_DECODER_STAGES = 3
 
 
 def _build_vae(config: Mapping[str, Any]) -> nn.Module:
