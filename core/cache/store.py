@@ -27,7 +27,7 @@ _PARTIAL = re.compile(r"\.[0-9a-f]{32}" + re.escape(PARTIAL_SUFFIX))
 _ABANDONED_SECONDS = 3600
 _LAYOUT_SUM = "layout_crc32"
 _MOST_HEADER_BYTES = 1 << 20
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, SafetensorError)
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, RecursionError, SafetensorError)
 
 
 def key_for(kind: str, *facts: object) -> str:

@@ -44,7 +44,8 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
         trained = train_lora(model, data, settings, args.run, launch.progress, ranks=launch.ranks, on_event=show)
     if not launch.ranks.is_main:
         return CommandResult("", {})
-    folder, report = trained.run, trained.report
+    folder = trained.run
+    report = trained.report
     fields = {
         "run": str(folder.folder),
         "lora": str(folder.lora),
@@ -53,4 +54,5 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
         **report.as_json(),
         "cache": cache_command.as_json(trained.cache),
     }
-    return CommandResult("\n".join([*report.lines(), f"{settings.steps} steps; the LoRA is {folder.lora}"]), fields)
+    lines = [*trained.cache.notes, *report.lines(), f"{settings.steps} steps; the LoRA is {folder.lora}"]
+    return CommandResult("\n".join(lines), fields)

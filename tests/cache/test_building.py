@@ -279,3 +279,12 @@ def test_pinned_batches_arrive_unchanged(build):
     batch = BatchReader(cache).read(cache.entries, random.Random(0))
     assert batch.pinned().latents.is_pinned()
     assert torch.equal(batch.pinned().to(torch.device("cuda")).latents.cpu(), batch.latents)
+
+
+def test_an_entry_whose_header_is_nested_without_end_is_rebuilt(tmp_path):
+    model = open_model("tiny-anima")
+    data = pictures(tmp_path / "data", 1)
+    cache = cached(model, data, tmp_path / "cache")
+    with open(cache.store.path(cache.entries[0].latents[0]), "wb") as file:
+        file.write((100_000).to_bytes(8, "little") + b"[" * 100_000)
+    assert cached(model, data, tmp_path / "cache").encoded == {"latents": 1, "text": 0}

@@ -5,6 +5,7 @@ import torch
 from kit import CPU, cached, command, pictures
 from PIL import Image
 
+from framekiln.core.cli.main import main
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
 from framekiln.core.sample.sampler import sample
@@ -71,3 +72,11 @@ def test_a_caption_that_is_long_or_too_long_is_named_by_its_file(tmp_path):
     (data / "2.txt").write_text("ab, " * 2500)
     with pytest.raises(KilnError, match=r"2\.png cannot be used.*more than the 8,192"):
         cached(model, data, tmp_path / "cache")
+
+
+def test_the_train_command_names_a_long_caption(tmp_path, capsys):
+    data = pictures(tmp_path / "data", 1)
+    (data / "0.txt").write_text("a red circle " * 320)
+    places = [str(data), "--run", str(tmp_path / "run"), "--cache-dir", str(tmp_path / "cache")]
+    assert main(["train", *places, "--model", "tiny-anima", "--steps", "1"]) == 0
+    assert "0.png has 4,159 characters" in capsys.readouterr().out
