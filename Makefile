@@ -8,7 +8,7 @@ READY := .venv/.ready
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder --durations=15
 export PYTHONSAFEPATH := 1
 
-.PHONY: demo demo-video test test-all lint bench
+.PHONY: demo demo-video test test-slow test-all lint bench
 
 demo: $(READY)
 	$(BIN)/framekiln demo --out out/demo
@@ -18,6 +18,9 @@ demo-video: $(READY)
 
 test: $(READY)
 	$(PYTEST) -m "not slow"
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 test-all: $(READY)
 	$(PYTEST)

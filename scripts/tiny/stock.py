@@ -157,7 +157,7 @@ def initialised(net: nn.Module) -> Any:
     for module in net.modules():
         for kind in (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm):
             if isinstance(module, kind):
-                kind.reset_parameters(module)
+                kind.reset_parameters(module)  # type: ignore[arg-type]
     return net
 
 

@@ -138,8 +138,8 @@ class StockModel:
     @property
     def _picture_channels(self) -> int:
         """A format for picture and sound together states the wider of the two, and its base class the picture's."""
-        kind = type(self._latent_format)
-        return (kind.__base__ if self.recipe.silence else self._latent_format).latent_channels
+        form = self._latent_format
+        return (form.__class__.__base__ if self.recipe.silence else form).latent_channels
 
     def _untrainable(self) -> str | None:
         config = self.patcher.model.model_config.unet_config

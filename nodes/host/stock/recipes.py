@@ -18,12 +18,13 @@ class Silence:
 class Recipe:
     title: str
     source: str
-    """Of the timesteps and the rate."""
+    """Of the timesteps."""
     timestep_sampling: str = "shift"
     timestep_shift: float = 1.0
     rank: int = 16
     """Alpha equals it."""
     learning_rate: float = 1e-4
+    """ai-toolkit's for every model, where alpha equals the rank too."""
     options: Mapping[str, Any] = field(default_factory=lambda: {"guidance": 1.0})
     """Of the CONDITIONING in training. The host's own guidance, 3.5 or 6, is for sampling."""
     resolution: int = 1024
@@ -52,10 +53,10 @@ GENERAL_VIDEO_RESOLUTION = 512
 
 _SD = Recipe("", "sd-scripts", "uniform", size_step=64, preview_cfg=7.0, preview_scheduler="normal")
 _FLUX = Recipe("Flux.1", "sd-scripts", "flux_shift", preview_cfg=1.0, architecture="flux-1-dev")
-_WAN = Recipe("Wan", "musubi-tuner", "shift", 3.0, 32, 2e-4, resolution=512, frames=33, fps=16, preview_cfg=5.0)
+_WAN = Recipe("Wan", "musubi-tuner", "shift", 3.0, 32, resolution=512, frames=33, fps=16, preview_cfg=5.0)
 _LTX = Recipe(
     "LTX-Video",
-    "Lightricks' trainer",
+    "within the range of Lightricks' trainer",
     "shift",
     3.0,
     32,
@@ -68,21 +69,21 @@ _LTX = Recipe(
     preview_cfg=3.0,
 )
 _HUNYUAN = Recipe(
-    "HunyuanVideo", "musubi-tuner", "shift", 7.0, 32, 2e-4, resolution=512, size_step=16, frames=33, preview_cfg=1.0
+    "HunyuanVideo", "musubi-tuner", "shift", 7.0, 32, resolution=512, size_step=16, frames=33, preview_cfg=1.0
 )
 
 RECIPES = {
     "SD15": replace(_SD, title="SD 1.5", resolution=512, architecture="stable-diffusion-v1"),
     "SDXL": replace(_SD, title="SDXL", size_step=32, architecture="stable-diffusion-xl-v1-base"),
-    "SD3": Recipe("SD 3.5", "sd-scripts", "shift", 3.0, preview_cfg=4.5, preview_scheduler="sgm_uniform"),
+    "SD3": Recipe("SD 3.5", "the SD 3 paper", "shift", 3.0, preview_cfg=4.5, preview_scheduler="sgm_uniform"),
     "Flux": _FLUX,
     "FluxSchnell": replace(_FLUX, title="Flux.1 Schnell", preview_steps=4, architecture="flux-1-schnell"),
     "Flux2": Recipe("Flux.2", "musubi-tuner", "flux_shift", rank=32, size_step=16, patch=1),
     "Chroma": Recipe("Chroma", "sd-scripts", "sigmoid", options={"guidance": 0.0}),
-    "QwenImage": Recipe("Qwen-Image", "musubi-tuner, with ai-toolkit's rate", "shift", 2.2, preview_cfg=2.5),
+    "QwenImage": Recipe("Qwen-Image", "musubi-tuner", "shift", 2.2, preview_cfg=2.5),
     "ZImage": Recipe("Z-Image", "musubi-tuner", "shift", 2.0, 32),
     "Krea2": Recipe("Krea 2", "musubi-tuner", "shift", 2.5, 32),
-    "Anima": Recipe("Anima", "sd-scripts, with ai-toolkit's rate", "sigmoid"),
+    "Anima": Recipe("Anima", "sd-scripts", "sigmoid"),
     "WAN21_T2V": replace(_WAN, title="Wan 2.1 or 2.2 14B"),
     "WAN21_I2V": replace(_WAN, title="Wan 2.1 image-to-video"),
     "WAN22_T2V": replace(_WAN, title="Wan 2.2 5B", resolution=704, fps=24),
