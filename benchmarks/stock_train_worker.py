@@ -3,7 +3,7 @@
 import importlib.util
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
@@ -70,12 +70,12 @@ def write_model(file: Path) -> None:
     save_file(tensors, file)
 
 
-def shared_start(factors: list[Tensor]) -> None:
+def shared_start(factors: Sequence[Tensor]) -> None:
     for seed, factor in enumerate(factors):
         factor.data.copy_(noise(*factor.shape, seed=seed) * 0.1)
 
 
-def flat_gradient(factors: list[Tensor]) -> Tensor:
+def flat_gradient(factors: Sequence[Tensor]) -> Tensor:
     return torch.cat([factor.grad.flatten() for factor in factors if factor.grad is not None]).cpu()
 
 

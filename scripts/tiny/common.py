@@ -39,7 +39,7 @@ class Float32Muon(torch.optim.Muon):
     """Torch's Muon orthogonalises in bfloat16, which is many times slower on a CPU that has to emulate it."""
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         a, b, c = group["ns_coefficients"]
         for matrix in group["params"]:

@@ -1,6 +1,7 @@
 """What the stock LoRA loader does to a quantized model: it merges the LoRA, and rounds the sum at random."""
 
 import statistics
+from typing import Any
 
 import comfy.lora
 import torch
@@ -18,7 +19,7 @@ def merge_noise(merged: StockModel, paths: list[str]) -> float:
     quantized = [path for path in paths if patches[path] and quantization(merged.net.get_submodule(path))]
     ratios = []
     for path in quantized[:: max(1, len(quantized) // _MEASURED_LAYERS)][:_MEASURED_LAYERS]:
-        layer = merged.net.get_submodule(path)
+        layer: Any = merged.net.get_submodule(path)
         before = dense(layer.weight, torch.float32)
         after = comfy.lora.calculate_weight(patches[path][-1:], before.clone(), path)
         if change := float((after - before).norm()):
