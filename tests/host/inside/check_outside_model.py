@@ -86,7 +86,7 @@ def test_it_learns_from_photographs(tmp_path):
     settings = TrainSettings(steps=60, rank=8, learning_rate=2e-3, schedule="cosine")
     trained = train_lora(StockTrainable(encoders), data, settings, tmp_path / "run")
 
-    held_out = [event["loss"] for event in trained.run.events() if event["event"] == "validation"]
+    held_out = [event["validation_loss"] for event in trained.run.events() if event["event"] == "validation"]
     models = stock.patcher, stock.with_lora(trained.run.lora).patcher
     before, after = (np.linalg.norm(mean_colour(encoders, model) - wanted) for model in models)
     print(f"held-out loss {held_out}; mean colour's distance from the photographs' {before:.3f} -> {after:.3f}")
