@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 comfy.cli_args.args.cpu = not torch.cuda.is_available()
+logging.disable(logging.WARNING)
 _spec = importlib.util.spec_from_file_location("framekiln", Path(__file__).resolve().parents[1] / "__init__.py")
 assert _spec
 sys.modules["framekiln"] = importlib.util.module_from_spec(_spec)
@@ -196,7 +197,6 @@ def start(turns: Turns, trainer: str, file: str, side: int, frames: int, rank: i
         train_hosts(model, latent, prompt, rank, turns, bypass=trainer == "host_bypass")
 
 
-logging.disable(logging.WARNING)
 torch.set_num_threads(int(sys.argv[1]))
 comfy.utils.set_progress_bar_enabled(False)
 with redirect_stdout(sys.stderr):
