@@ -27,7 +27,7 @@ def choice(name: str, options: Any, tooltip: str) -> Any:
     return advanced(io.Combo, name, next(iter(options)), tooltip, options=list(options))
 
 
-def setting_input(settings: type, name: str, shown_as: str = "", **more: Any) -> Any:
+def setting_input(settings: type, name: str, **more: Any) -> Any:
     """The widget of a declared setting. `more` goes to the host, and with `options` makes a text a list."""
     about = declared(settings)[name]
     details: dict[str, Any] = {"default": about.default, "tooltip": about.help}
@@ -45,7 +45,7 @@ def setting_input(settings: type, name: str, shown_as: str = "", **more: Any) ->
         details |= {"options": [about.blank, *about.choices]} if about.choices else {"min": about.blank}
     details |= more
     widget = io.Combo if "options" in details else _WIDGETS[about.kind]
-    return widget.Input(shown_as or about.public, **details)
+    return widget.Input(about.public, **details)
 
 
 def setting_inputs(settings: type, *names: str) -> list[Any]:

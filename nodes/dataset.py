@@ -37,7 +37,7 @@ DATASET_HELP = "A folder or a dataset config under ComfyUI's datasets or input f
 
 
 def named_cache(name: str) -> Path:
-    return folders.named(folders.caches(), name, "cache name", ("latents", "text", "start", "mask", "probes"))
+    return folders.named(folders.caches(), name, "cache name", ("latents", "text", "start", "mask", "sound", "probes"))
 
 
 def cache_folder(source: Path, name: str = "") -> Path:

@@ -36,7 +36,7 @@ class LoraFromFolder(io.ComfyNode):
                 ),
                 *advanced_inputs(TrainSettings, "rank", "learning_rate"),
                 *advanced_inputs(DatasetOptions, "resolution", "frames", *dataset.ADVANCED_DATASET_INPUTS),
-                *advanced_inputs(DatasetOptions, "seed", shown_as="dataset_seed"),
+                *advanced_inputs(DatasetOptions, "seed"),
                 *runs.advanced_training_inputs(),
             ],
             hidden=[io.Hidden.unique_id],
@@ -59,8 +59,7 @@ class LoraFromFolder(io.ComfyNode):
         cls, model: Any, clip: Any, vae: Any, folder: str, run_name: str, strength: float = 1.0, **inputs: Any
     ) -> io.NodeOutput:
         settings = runs.take_train_settings(inputs)
-        seed = inputs.pop("dataset_seed", 0)
-        options = DatasetOptions(folders.data_path(folder), seed=seed, **take_settings(inputs, DatasetOptions))
+        options = DatasetOptions(folders.data_path(folder), **take_settings(inputs, DatasetOptions))
         with stock_job():
             from ..core.data.report import describe
             from ..core.pipeline.training import Uncached

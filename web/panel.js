@@ -130,13 +130,15 @@ export class Panel {
     this.#pictures.replaceChildren(...shown.map((event) => this.#figure(event)));
   }
 
-  #figure({ file, prompt, reason }) {
+  #figure({ file, with_sound: video, prompt, reason }) {
     const figure = Object.assign(element("figure"), { title: reason ?? prompt });
     if (file) {
-      const [folder, filename] = file.split("/");
+      const [folder, filename] = (video ?? file).split("/");
       // The time keeps the browser from showing an earlier run's picture of the same name.
       const query = { type: "output", subfolder: `loras/${this.#log.run}/${folder}`, filename, t: Date.now() };
-      figure.append(Object.assign(element("img"), { src: api.apiURL(`/view?${new URLSearchParams(query)}`), alt: prompt }));
+      const src = api.apiURL(`/view?${new URLSearchParams(query)}`);
+      const player = { src, controls: true, autoplay: true, loop: true, muted: true };
+      figure.append(video ? Object.assign(element("video"), player) : Object.assign(element("img"), { src, alt: prompt }));
     } else {
       figure.append(element("div", "framekiln-warning", reason));
     }

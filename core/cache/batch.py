@@ -1,8 +1,8 @@
 """Training batches, from the cache alone."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -19,21 +19,22 @@ class Batch:
     conditions: tuple[Tensors, ...]
     weights: Tensor
     """Of the loss, [batch, 1, 1, height, width]."""
+    class_conditions: tuple[Tensors | None, ...] = ()
+    """For output preservation: a row's conditions with the class word's caption, if it has one."""
 
     def pinned(self) -> "Batch":
-        conditions = tuple({name: tensor.pin_memory() for name, tensor in row.items()} for row in self.conditions)
-        return replace(
-            self, latents=self.latents.pin_memory(), weights=self.weights.pin_memory(), conditions=conditions
-        )
+        return self._mapped(Tensor.pin_memory)
 
     def to(self, device: torch.device) -> "Batch":
         """The copies overlap with computation if the batch is pinned."""
+        return self._mapped(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda" and tensor.is_pinned()))
 
-        def moved(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=device.type == "cuda" and tensor.is_pinned())
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        def row(tensors: Tensors) -> Tensors:
+            return {name: change(tensor) for name, tensor in tensors.items()}
 
-        conditions = tuple({name: moved(tensor) for name, tensor in row.items()} for row in self.conditions)
-        return replace(self, latents=moved(self.latents), weights=moved(self.weights), conditions=conditions)
+        classes = tuple(tensors and row(tensors) for tensors in self.class_conditions)
+        return Batch(self.paths, change(self.latents), tuple(map(row, self.conditions)), change(self.weights), classes)
 
 
 class BatchReader:
@@ -47,25 +48,30 @@ class BatchReader:
         """`rng` picks each item's mirror image, caption variant and dropout. Without an epoch no caption drops."""
         latents = []
         conditions = []
+        classes = []
         weights = []
         for entry in entries:
             item = entry.item
             flip = rng.randrange(len(entry.latents))
-            text = rng.choice(entry.texts)
+            variant = rng.randrange(len(item.variants)) + (flip * len(item.variants) if entry.empty_texts else 0)
+            text = entry.texts[variant]
             luck = rng.random()
             if epoch is not None:
                 every = item.caption_dropout_every
                 rate = dropout if item.caption_dropout is None else item.caption_dropout
-                text = self._cache.empty_text if luck < rate or (every and (epoch + 1) % every == 0) else text
+                if luck < rate or (every and (epoch + 1) % every == 0):
+                    text = entry.empty_texts[flip] if entry.empty_texts else self._cache.empty_text
             beside = dict(self._entry(entry.latents[flip]))
             latent = beside.pop("latent")
             mask = self._entry(entry.masks[flip])["weights"] if entry.masks else torch.ones(latent.shape[-2:])
             latents.append(latent.float())
             weights.append(mask[None, None] * item.loss_weight)
-            start = self._entry(entry.starts[flip]) if entry.starts else {}
-            conditions.append(self._entry(text) | beside | start)
+            beside |= self._entry(entry.starts[flip]) if entry.starts else {}
+            beside |= self._entry(entry.sounds[0]) if entry.sounds else {}
+            conditions.append(self._entry(text) | beside)
+            classes.append(self._entry(entry.class_texts[variant]) | beside if entry.class_texts else None)
         paths = tuple(entry.item.path for entry in entries)
-        return Batch(paths, torch.stack(latents), tuple(conditions), torch.stack(weights))
+        return Batch(paths, torch.stack(latents), tuple(conditions), torch.stack(weights), tuple(classes))
 
     def _entry(self, key: str) -> Tensors:
         if self._held is None:

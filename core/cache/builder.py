@@ -4,7 +4,10 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from ..data.types import Dataset
+import torch
+
+from ..data.sound import load_sound
+from ..data.types import Dataset, Item
 from ..errors import KilnError
 from ..paths import ANYWHERE, Roots
 from ..progress import Progress, silent
@@ -15,9 +18,11 @@ from .encoders import Encoders, Tensors
 from .foreign import import_entries
 from .index import Cache, index
 from .pending import PendingEntry, missing
-from .pixels import item_pixels, mask_entry
+from .pixels import given_pictures, item_pixels, mask_entry
 from .store import KINDS, Store
 
+SILENT = {"silent": torch.ones(1)}
+"""The sound entry of a clip that has none."""
 _DECODED_AHEAD_BYTES = 1 << 28
 _LONG_CAPTION = 4000
 """Characters: about a thousand tokens of English."""
@@ -50,6 +55,7 @@ def build_cache(
     _encode_texts(encoders, cache, todo["text"], progress, report)
     _encode_pixels(encoders, cache, todo["latents"], progress, report)
     _encode_pixels(encoders, cache, todo["start"], progress, report)
+    _encode_sounds(encoders, cache, todo["sound"], progress, report)
     for done, entry in enumerate(todo["mask"]):
         progress("Reading masks", done, len(todo["mask"]))
         assert entry.item
@@ -57,6 +63,8 @@ def build_cache(
     if settings.prune:
         files, size = cache.store.prune(set(cache.needed()))
         notes.append(f"Pruned {files} unused files ({size / 1e6:,.1f} MB).")
+    if share[1] == 1:
+        notes += _silent_clips(cache)
     encoded = {entry.key for entry in pending} - imported
     return _counted(replace(cache, notes=(*_long_captions(dataset), *notes, *report.lines())), encoded, imported)
 
@@ -81,8 +89,9 @@ def _encode_texts(
     with encoders.encoder("text", progress, report) as encode:
         for done, entry in enumerate(pending):
             progress("Encoding captions", done, len(pending))
+            pictures = entry.pictures(cache)
             try:
-                tensors = encode(entry.text)
+                tensors = encode(entry.text, *pictures)
             except KilnError as error:
                 if entry.item is None:
                     raise
@@ -96,17 +105,43 @@ def _encode_pixels(
     if not pending:
         return
     kind = pending[0].kind
-    work = [
-        (entry, replace(entry.item, frames=1) if kind == "start" else entry.item) for entry in pending if entry.item
-    ]
+
+    def decode(work: tuple[PendingEntry, Item]) -> tuple[PendingEntry, object]:
+        entry, item = work
+        if kind == "start":
+            return entry, given_pictures(item, entry.flipped, cache.settings.start_frames)
+        return entry, item_pixels(item, entry.flipped)
+
+    work = [(entry, entry.item) for entry in pending if entry.item]
     sizes = {entry.key: 3 * item.frames * item.bucket[0] * item.bucket[1] for entry, item in work}
     work.sort(key=lambda pair: -sizes[pair[0].key])  # Largest first, so that running out of memory happens at once.
-    ahead = max(1, min(4, _DECODED_AHEAD_BYTES // max(sizes.values())))
-    decoded = prefetched(lambda pair: (pair[0], item_pixels(pair[1], pair[0].flipped)), work, ahead)
+    decoded = prefetched(decode, work, max(1, min(4, _DECODED_AHEAD_BYTES // max(sizes.values()))))
+    given = "start frames" if cache.settings.start_frames else "references"
     with closing(decoded), encoders.encoder(kind, progress, report) as encode:
         for done, (entry, pixels) in enumerate(decoded):
-            progress("Encoding start frames" if kind == "start" else "Encoding latents", done, len(work))
+            progress(f"Encoding {given if kind == 'start' else kind}", done, len(work))
             _store(cache, entry, encode(pixels), "VAE")
+
+
+def _encode_sounds(
+    encoders: Encoders, cache: Cache, pending: list[PendingEntry], progress: Progress, report: Report
+) -> None:
+    if not pending:
+        return
+    media = encoders.media
+    with encoders.encoder("sound", progress, report) as encode:
+        for done, entry in enumerate(pending):
+            progress("Encoding sound", done, len(pending))
+            assert entry.item
+            samples = load_sound(entry.item, media.fps, media.sound_rate)
+            _store(cache, entry, SILENT if samples is None else encode(torch.from_numpy(samples)), "audio VAE")
+
+
+def _silent_clips(cache: Cache) -> list[str]:
+    clips = {entry.sounds[0]: entry.item.path for entry in cache.entries if entry.sounds}
+    silent = sorted({path.name for key, path in clips.items() if cache.store.read(key).keys() == SILENT.keys()})
+    more = f" and {len(silent) - 3} more" if len(silent) > 3 else ""
+    return [f"Without sound, so only the picture is trained: {', '.join(silent[:3])}{more}."] if silent else []
 
 
 def _store(cache: Cache, entry: PendingEntry, tensors: Tensors, encoder: str) -> None:
@@ -122,7 +157,7 @@ def _store(cache: Cache, entry: PendingEntry, tensors: Tensors, encoder: str) ->
 def _counted(cache: Cache, encoded: set[str], imported: set[str]) -> Cache:
     counts = {outcome: {"latents": 0, "text": 0} for outcome in ("encoded", "imported", "reused")}
     for entry in cache.entries:
-        for kind, keys in (("latents", entry.latents + entry.starts), ("text", entry.texts)):
+        for kind, keys in (("latents", entry.latents + entry.starts + entry.sounds), ("text", entry.texts)):
             outcome = (
                 "encoded" if encoded.intersection(keys) else "imported" if imported.intersection(keys) else "reused"
             )

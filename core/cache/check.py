@@ -19,6 +19,7 @@ from ..report import Report
 from .batch import BatchReader
 from .encoders import Encoders, Tensors
 from .index import Cache
+from .pending import PendingEntry
 from .pixels import item_pixels
 from .store import Store
 
@@ -90,7 +91,7 @@ class _Checker:
         sound = []
         for done, entry in enumerate(self.cache.entries):
             self.progress("Checking latents", done, len(self.cache.entries))
-            keys = (*entry.latents, *entry.starts, *entry.masks)
+            keys = (*entry.latents, *entry.starts, *entry.masks, *entry.sounds)
             if all(self._read(stage, key, entry.item.path.name) for key in keys):
                 sound.append(entry)
         if not sound:
@@ -119,25 +120,27 @@ class _Checker:
             )
 
     def text(self, stage: CheckResult) -> None:
-        texts = {self.cache.empty_text: ("", "the empty caption, which dropout uses")}
+        texts = {self.cache.empty_text: PendingEntry(self.cache.empty_text, None)}
         for entry in self.cache.entries:
-            for key, text in zip(entry.texts, entry.item.variants, strict=True):
-                texts.setdefault(key, (text, entry.item.path.name))
+            for key, text, flipped in entry.prompts():
+                texts.setdefault(key, PendingEntry(key, entry.item, flipped, text, bool(entry.empty_texts)))
         sound = []
         lengths = []
-        for done, (key, (text, name)) in enumerate(texts.items()):
+        for done, wanted in enumerate(texts.values()):
             self.progress("Checking text", done, len(texts))
-            if tensors := self._read(stage, key, name):
+            name = wanted.item.path.name if wanted.item else "the empty caption, which dropout uses"
+            if tensors := self._read(stage, wanted.key, name):
                 try:
                     lengths.append(self.encoders.token_count(tensors))
-                    sound.append((key, text, name))
+                    sound.append((wanted, name))
                 except ValueError as problem:
                     stage.problems.append(f"{name}: {problem}.")
         if not sound:
             return
         with self.encoders.encoder("text", self.progress, Report()) as encode:
-            for key, text, name in _spread(sound):
-                self._compare(stage, name, self.cache.store.read(key), encode(text))
+            for wanted, name in _spread(sound):
+                fresh = encode(wanted.text, *wanted.pictures(self.cache))
+                self._compare(stage, name, self.cache.store.read(wanted.key), fresh)
         stage.facts.append(f"{len(sound)} captions of {min(lengths)} to {max(lengths)} tokens, the empty one included.")
 
     def batch(self, stage: CheckResult) -> None:

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,14 +21,34 @@ Tensors = dict[str, Tensor]
 Shape = tuple[int, int, int, int]
 """Channels, frames, height and width of a latent."""
 
-Encode = Callable[[Any], Tensors]
-"""From a caption, or from uint8 pixels [frames, height, width, 3], to an entry."""
+
+@dataclass(frozen=True)
+class Given:
+    """The pictures that a model is given beside the caption, each uint8 [1, height, width, 3]."""
+
+    frames: int
+    height: int
+    width: int
+    """Of what it is to make."""
+    start: Tensor | None = None
+    references: tuple[Tensor, ...] = ()
+
+
+Encode = Callable[..., Tensors]
+"""Makes an entry of one kind.
+
+latents: from uint8 pixels [frames, height, width, 3].
+text: from a caption, and a `Given` too if the text encoder sees pictures.
+start: from a `Given`.
+sound: from float32 samples [2, length].
+"""
 
 
 class Encoders(Protocol):
     """Bound to a device and to VAE options. Only `encoder` and `decoder` load weights.
 
-    A kind of entry is "latents", "text", "start" or "mask". A latents entry holds its tensor under "latent".
+    A kind of entry is "latents", "text", "start", "sound" or "mask".
+    A latents entry holds its tensor under "latent". A start entry stands for start frames and references alike.
     """
 
     @property

@@ -1,13 +1,16 @@
 """Which entries a dataset needs under a given model."""
 
+import functools
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..data.pixels import mask_key, pixel_key
+from ..data.pixels import mask_key, pixel_key, reference_items
+from ..data.sound import sound_key
 from ..data.types import Dataset, Item
 from ..settings.cache import CacheSettings
+from ..settings.dataset import MediaSpec
 from .encoders import Encoders
 from .store import Store, key_for
 
@@ -19,15 +22,30 @@ class CacheEntry:
     item: Item
     latents: tuple[str, ...]
     texts: tuple[str, ...]
+    """One for each variant. If the text encoder sees pictures, the mirror image's follow."""
     starts: tuple[str, ...] = ()
     masks: tuple[str, ...] = ()
+    sounds: tuple[str, ...] = ()
+    class_texts: tuple[str, ...] = ()
+    """As `texts`."""
+    empty_texts: tuple[str, ...] = ()
+    """Only if the text encoder sees pictures. As `latents`."""
+
+    def prompts(self) -> Iterator[tuple[str, str, bool]]:
+        """Each text entry's key and caption, and whether it goes with the mirror image."""
+        item = self.item
+        kinds = (self.texts, item.variants), (self.class_texts, item.class_variants), (self.empty_texts, ("",))
+        for keys, captions in kinds:
+            for place, key in enumerate(keys):
+                yield key, captions[place % len(captions)], place >= len(captions)
 
     def signature(self) -> bytes:
         """All that training sees of the item. Stored runs depend on these bytes."""
         item = self.item
         use = (item.repeats, item.batch_size, item.group, item.loss_weight, item.validation)
         dropout = (item.caption_dropout, item.caption_dropout_every)
-        return repr((self.latents, self.texts, self.starts, self.masks, use, dropout)).encode()
+        others = filter(None, (self.sounds, self.class_texts))
+        return repr((self.latents, self.texts, self.starts, self.masks, use, dropout, *others)).encode()
 
 
 @dataclass(frozen=True)
@@ -47,7 +65,8 @@ class Cache:
     def needed(self) -> Iterator[str]:
         yield self.empty_text
         for entry in self.entries:
-            yield from (*entry.latents, *entry.texts, *entry.starts, *entry.masks)
+            yield from (*entry.latents, *entry.starts, *entry.masks, *entry.sounds)
+            yield from (key for key, _, _ in entry.prompts())
 
     @cached_property
     def digest(self) -> str:
@@ -67,19 +86,36 @@ class Cache:
 
 def index(encoders: Encoders, dataset: Dataset, store: Store, settings: CacheSettings) -> Cache:
     """Loads no weights."""
-    identities = {kind: encoders.identity(kind) for kind in settings.kinds}
-    entries = tuple(_entry(item, identities, encoders.tile) for item in dataset.items)
-    return Cache(store, dataset, settings, entries, key_for("text", "", identities["text"]))
+    identity = functools.cache(encoders.identity)
+    media, tile = encoders.media, encoders.tile
+    entries = tuple(_entry(item, identity, media, tile, settings.start_frames) for item in dataset.items)
+    return Cache(store, dataset, settings, entries, key_for("text", "", identity("text")))
 
 
-def _entry(item: Item, identities: dict[str, object], tile: int) -> CacheEntry:
+def _entry(item: Item, identity: Callable[[str], object], media: MediaSpec, tile: int, start: bool) -> CacheEntry:
     flips = range(2 if item.flip else 1)
     pixels = pixel_key(item)
     tiling = tile if max(item.bucket) > tile else 0  # Tiling changes only the latent of a picture larger than a tile.
-    latents = tuple(key_for("latents", pixels, flip, identities["latents"], tiling) for flip in flips)
-    entry = CacheEntry(item, latents, tuple(key_for("text", text, identities["text"]) for text in item.variants))
-    if "start" in identities:
-        entry = replace(entry, starts=tuple(key_for("start", latent, identities["start"]) for latent in latents))
-    if mask := mask_key(item):
-        entry = replace(entry, masks=tuple(key_for("mask", mask, identities["mask"], flip) for flip in flips))
-    return entry
+    latents = tuple(key_for("latents", pixels, flip, identity("latents"), tiling) for flip in flips)
+
+    given = [*["start"] * start, *["references"] * bool(item.references)]
+    seen = any(name in media.seen_by_text for name in given)
+    references = [pixel_key(reference) for reference in reference_items(item)]
+    starts = tuple(key_for("start", latent, *map(identity, given), *references) for latent in latents if given)
+    views = [[key] for key in starts] if seen else [[]]
+
+    def texts(captions: Sequence[str]) -> tuple[str, ...]:
+        return tuple(key_for("text", caption, identity("text"), *view) for view in views for caption in captions)
+
+    mask = mask_key(item)
+    sound = media.sound_rate and sound_key(item, media.fps)
+    return CacheEntry(
+        item,
+        latents,
+        texts(item.variants),
+        starts=() if seen else starts,
+        masks=tuple(key_for("mask", mask, identity("mask"), flip) for flip in flips if mask),
+        sounds=(key_for("sound", sound, identity("sound")),) if sound else (),
+        class_texts=texts(item.class_variants),
+        empty_texts=texts([""]) if seen else (),
+    )

@@ -20,7 +20,7 @@ from ..errors import KilnError
 from ..files import PARTIAL_SUFFIX, replacing
 
 FORMAT = "1"
-KINDS = ("latents", "text", "start", "mask")
+KINDS = ("latents", "text", "start", "mask", "sound")
 
 _ENTRY = re.compile(r"[0-9a-f]{40}\.safetensors")
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}" + re.escape(PARTIAL_SUFFIX))

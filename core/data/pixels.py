@@ -35,7 +35,7 @@ def load_pixels(item: Item) -> np.ndarray:
     shown = _source_frames(item) or (0,)
     wanted = sorted(set(shown))
     pixels = np.empty((len(shown), item.bucket[1], item.bucket[0], 3), np.uint8)
-    with _reading(item.path), closing(_images(item, wanted)) as images:
+    with reading(item.path), closing(_images(item, wanted)) as images:
         for number, image in zip(wanted, images, strict=True):
             fitted = _crop(pictures.flatten(image), _resized(item), item.bucket, _FILTERS[item.interpolation])
             pixels[np.equal(shown, number)] = np.asarray(fitted)
@@ -46,11 +46,28 @@ def load_mask(item: Item) -> np.ndarray | None:
     """uint8 [height, width] loss weights, where 255 counts fully. None if every pixel does."""
     if item.mask is None:
         return None
-    with _reading(item.mask.path):
+    with reading(item.mask.path):
         image = _unchanged_picture(item.mask.path, item.mask.digest)
     weights = image.getchannel("A") if item.mask.alpha else pictures.flatten(image, "black").getchannel("R")
     # Bilinear weights are never negative, so no ringing leaks into what is masked out.
     return np.array(_crop(weights, _resized(item), item.bucket, Image.Resampling.BILINEAR))
+
+
+def reference_items(item: Item) -> list[Item]:
+    """Each reference as a still, for `load_pixels` and `pixel_key`."""
+    return [
+        Item(
+            each.path,
+            each.digest,
+            each.size,
+            each.bucket,
+            "",
+            ("",),
+            resized=each.resized,
+            interpolation=item.interpolation,
+        )
+        for each in item.references
+    ]
 
 
 def pixel_key(item: Item) -> str:
@@ -112,7 +129,7 @@ def _images(item: Item, wanted: list[int]) -> Generator[Image.Image, None, None]
     elif not item.timeline:
         yield _unchanged_picture(item.path, item.digest)
     else:
-        with _unchanged(item.path, item.digest, item.stamp):
+        with unchanged(item.path, item.digest, item.stamp):
             try:
                 with pictures.opened(item.path) as animation:
                     yield from map(animation.frame, wanted)
@@ -121,12 +138,12 @@ def _images(item: Item, wanted: list[int]) -> Generator[Image.Image, None, None]
 
 
 def _unchanged_picture(path: Path, digest: str) -> Image.Image:
-    with _unchanged(path, digest), pictures.opened(path) as picture:
+    with unchanged(path, digest), pictures.opened(path) as picture:
         return picture.frame()
 
 
 @contextmanager
-def _unchanged(path: Path, digest: str, stamp: str = "") -> Iterator[None]:
+def unchanged(path: Path, digest: str, stamp: str = "") -> Iterator[None]:
     """Make sure that what the block reads is what was hashed. `stamp` saves hashing a clip for each window."""
     before = stamp_of(os.stat(path))
     if before == stamp or (os.path.isfile(path) and digest_of(path) == digest):
@@ -137,7 +154,7 @@ def _unchanged(path: Path, digest: str, stamp: str = "") -> Iterator[None]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (Unusable, OSError) as error:

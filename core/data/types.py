@@ -17,6 +17,17 @@ class Mask:
 
 
 @dataclass(frozen=True)
+class Reference:
+    """A picture that the model is given, as the one to edit is. The sizes mean what an item's do."""
+
+    path: Path
+    digest: str
+    size: Size
+    bucket: Size
+    resized: Size | None = None
+
+
+@dataclass(frozen=True)
 class Item:
     """One picture, or one window of one clip, in one bucket."""
 
@@ -54,6 +65,9 @@ class Item:
     """The size before the centre crop. None is the least that covers the bucket."""
     interpolation: str = "lanczos"
     mask: Mask | None = None
+    references: tuple[Reference, ...] = ()
+    class_variants: tuple[str, ...] = ()
+    """For output preservation: each of `variants` with the class word in place of the trigger word."""
     regularisation: bool = False
     timeline: tuple[int, ...] = field(default=(), repr=False)
     """The source frame shown at each frame of the resampled clip, shared by its windows. Empty for a still."""

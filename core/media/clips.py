@@ -52,7 +52,7 @@ class Survey(NamedTuple):
 
 def survey(path: str, checkpoint: Callable[[], None]) -> Survey:
     """Decode the whole clip, since headers misstate counts and lengths. `checkpoint` may raise to stop."""
-    with _opened(path) as (container, stream):
+    with opened(path) as (container, stream):
         frames = _decode(container, stream)
         first = last = _first(frames)
         turns = _turns(first)
@@ -90,7 +90,7 @@ def survey(path: str, checkpoint: Callable[[], None]) -> Survey:
 
 def read_frames(path: Path, wanted: list[int], keyframe: tuple[int, int] | None) -> Iterator[Image.Image]:
     """The frames with the ascending numbers `wanted`, upright but with their stored pixel aspect."""
-    with _opened(path) as (container, stream):
+    with opened(path) as (container, stream):
         frames = _decode(container, stream)
         first = _first(frames)
         turns = _turns(first)
@@ -106,13 +106,19 @@ def read_frames(path: Path, wanted: list[int], keyframe: tuple[int, int] | None)
         raise Unusable("damaged or cut off: the clip ends early")
 
 
+def clock(path: Path) -> tuple[float, float]:
+    """The first frame's time in seconds, and the frames a second."""
+    with opened(path) as (container, stream):
+        return _first(_decode(container, stream)).time or 0.0, float(stream.average_rate or stream.guessed_rate or 25)
+
+
 def too_long() -> Unusable:
     return Unusable(f"too long: over {MAX_CLIP_FRAMES:,} frames")
 
 
 def _from_keyframe(path: Path, number: int, stamp: int) -> Iterator[tuple[int, av.VideoFrame]]:
     """Numbered frames from a keyframe on, or from the start in a container that cannot seek to it."""
-    with _opened(path) as (container, stream):
+    with opened(path) as (container, stream):
         try:
             container.seek(stamp, stream=stream)
             frames = container.decode(stream)
@@ -122,12 +128,12 @@ def _from_keyframe(path: Path, number: int, stamp: int) -> Iterator[tuple[int, a
         if landed is not None and landed.pts == stamp and landed.key_frame:
             yield from enumerate(chain([landed], frames), number)
             return
-    with _opened(path) as (container, stream):
+    with opened(path) as (container, stream):
         yield from enumerate(_decode(container, stream))
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+def opened(path: str | Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     try:
         url = f"file:{os.path.abspath(path)}"
         with av.open(url, container_options=dict(_OPEN_OPTIONS), metadata_errors="replace") as container:

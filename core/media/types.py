@@ -1,5 +1,10 @@
 """Sizes, times and file types. Imports nothing heavy."""
 
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
+
 Size = tuple[int, int]
 """Width, height."""
 
@@ -19,6 +24,12 @@ CLIP_SUFFIXES = (
     *(".ts", ".mts", ".m2ts", ".ogv", ".3gp", ".mxf"),
 )
 MEDIA_SUFFIXES = frozenset(PICTURE_SUFFIXES + CLIP_SUFFIXES)
+
+
+class Sound(NamedTuple):
+    samples: "np.ndarray"
+    """float32 [2, length] in -1..1."""
+    rate: int
 
 
 def suffix_of(name: str) -> str:

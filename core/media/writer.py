@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +12,31 @@ import numpy as np
 from ..errors import KilnError
 from ..files import replacing
 from .parameters import MP4_KEY
+from .types import Sound
 
 _BT709 = 1
 _LIMITED_RANGE = 1
 _FULL_RANGE = 2
+_SOUND_RATE = 48_000
 
 
-def write_mp4(path: Path, frames: np.ndarray, fps: int, parameters: str = "") -> None:
+def write_mp4(path: Path, frames: np.ndarray, fps: int, parameters: str = "", sound: Sound | None = None) -> None:
     """Write uint8 [frames, height, width, 3] as H.264 in BT.709. An odd side grows by a repeat of its edge."""
-    with mp4_writer(path, fps, parameters) as video:
+    with mp4_writer(path, fps, parameters, sound) as video:
         video.add(frames)
 
 
 class Mp4:
     """A video that is being written. It holds no frame but those that the encoder looks ahead at."""
 
-    def __init__(self, path: Path, container: Any, fps: int) -> None:
+    def __init__(self, path: Path, container: Any, fps: int, sound: Sound | None) -> None:
         self.frames = 0
         self._path, self._container = path, container
         # With its macroblock tree, x264 writes other pixels from run to run on some processors.
         self._stream = container.add_stream("libx264", rate=fps, options={"crf": "16", "mbtree": "0"})
         self._shape: tuple[int, ...] | None = None
+        self._sound = sound
+        self._track = container.add_stream("aac", rate=_SOUND_RATE, layout="stereo") if sound else None
 
     def add(self, frames: np.ndarray) -> None:
         """uint8 [frames, height, width, 3], of one size throughout."""
@@ -56,6 +61,11 @@ class Mp4:
         if not self.frames:
             raise KilnError(f"Cannot write {self._path} without frames: give at least one.")
         self._container.mux(self._stream.encode(None))
+        if self._sound and self._track:
+            samples = np.ascontiguousarray(self._sound.samples, np.float32)
+            frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout="stereo")
+            frame.sample_rate, frame.pts, frame.time_base = self._sound.rate, 0, Fraction(1, self._sound.rate)
+            self._container.mux([*self._track.encode(frame), *self._track.encode(None)])
 
     def _begin(self, height: int, width: int) -> None:
         self._shape, stream = (height, width), self._stream
@@ -66,7 +76,7 @@ class Mp4:
 
 
 @contextmanager
-def mp4_writer(path: Path, fps: int, parameters: str = "") -> Iterator[Mp4]:
+def mp4_writer(path: Path, fps: int, parameters: str = "", sound: Sound | None = None) -> Iterator[Mp4]:
     """Encodes frames as they are added. The video appears at `path` if the block succeeds."""
     if not 1 <= fps <= 1000:
         raise KilnError(f"Cannot write {path} at {fps} frames a second: choose a rate from 1 to 1000.")
@@ -77,7 +87,7 @@ def mp4_writer(path: Path, fps: int, parameters: str = "") -> Iterator[Mp4]:
             with av.open(f"file:{partial.absolute()}", "w", format="mp4", options={"movflags": "+faststart"}) as file:
                 if parameters:
                     file.metadata[MP4_KEY] = parameters
-                yield (video := Mp4(path, file, fps))
+                yield (video := Mp4(path, file, fps, sound))
                 video.finish()
         except av.FFmpegError as error:
             raise OSError(error.errno, error.strerror) from error

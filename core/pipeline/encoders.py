@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..cache.encoders import Encode, ForeignCache, Shape, Tensors
+from ..cache.encoders import Encode, ForeignCache, Given, Shape, Tensors
 from ..errors import KilnError
 from ..model import vae
 from ..model.base import Loaded, compact
@@ -104,7 +104,8 @@ class FamilyEncoders:
         latent = vae.encode(self.model, loaded, vae.to_signed(pixels), self.options)[0]
         return {"latent": latent if loaded.dtype == torch.float32 else latent.half()}
 
-    def _start_entry(self, loaded: Loaded, pixels: Tensor) -> Tensors:
+    def _start_entry(self, loaded: Loaded, given: Given) -> Tensors:
         """The latent keeps its precision, like any other."""
-        tensors = vae.encode_start(self.model, loaded, vae.to_signed(pixels[:1]), self.options)
+        assert given.start is not None
+        tensors = vae.encode_start(self.model, loaded, vae.to_signed(given.start), self.options)
         return compact(tensors) | {"start_latent": tensors["start_latent"]}

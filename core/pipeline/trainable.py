@@ -29,7 +29,7 @@ from ..settings.request import Request
 from ..settings.workload import Workload
 from ..train.adapter.adapter import Adapter
 from ..train.adapter.layers import Layer
-from ..train.trainable import PredictionError
+from ..train.trainable import PredictionError, Sampled
 from ..weights.lora import Lora, flat, report_loras
 from .encoders import FamilyEncoders
 
@@ -141,10 +141,10 @@ class FamilyNetwork:
             velocity = self.denoiser(torch.lerp(latents, noise, levels.view(-1, 1, 1, 1, 1)), levels, prepared)
         return PredictionError(velocity - (noise - latents))
 
-    def check_gradients(self, batch: Batch, report: Report) -> None:
+    def check_gradients(self, batch: Batch, level: float, report: Report) -> None:
         """A family's forward is written for training, and its tests check the gradients."""
 
-    def preview(self, request: Request, encoded: list[Tensors], progress: Progress) -> Tensor:
+    def preview(self, request: Request, encoded: list[Tensors], progress: Progress) -> Sampled:
         assert request.frames and request.height and request.width and request.steps and request.shift
         model = self.model
         shape = model.family.latent_shape(model.spec("vae"), request.frames, request.height, request.width)
@@ -153,7 +153,7 @@ class FamilyNetwork:
         with self._autocast():
             latent = denoise(self.denoiser, encoded, noise, request, every_step, progress).cpu()
         with model.use(["vae"], self.device, progress, precision=request.vae.precision) as loaded:
-            return vae.decode(model, loaded, latent, request.vae, partial(progress, "Decoding", 0, 1))
+            return Sampled(vae.decode(model, loaded, latent, request.vae, partial(progress, "Decoding", 0, 1)))
 
     def _autocast(self) -> torch.autocast:
         if self.dtype == torch.float32:

@@ -23,6 +23,12 @@ class MediaSpec:
     fps: int = 24
     patch: int = 2
     """Latent cells along one side of a token, as the shift by resolution counts them."""
+    references: int = 0
+    """The most reference pictures that an item may have."""
+    seen_by_text: tuple[str, ...] = ()
+    """Which of "start" and "references" the text encoder is shown."""
+    sound_rate: int = 0
+    """Samples a second at which clips' sound is trained, or 0."""
 
 
 @dataclass(frozen=True)

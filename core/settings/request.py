@@ -36,6 +36,8 @@ class Request:
     batch: int = setting(1, "Samples at once.", 1, 4096)
     start_image: "Image | None" = None
     vae: VaeOptions = field(default_factory=VaeOptions)
+    references: "tuple[Image, ...]" = ()
+    """Only previews of stock models take them."""
 
     def __post_init__(self) -> None:
         check(self)

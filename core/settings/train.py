@@ -72,6 +72,8 @@ class TrainSettings:
     )
     min_timestep: int = setting(0, "The least noise to train on, of 1000.", 0, 1000)
     max_timestep: int = setting(1000, "The most noise to train on, of 1000.", 1, 1000)
+    cut_below: int = setting(0, "Noise levels under this, of 1000, are drawn again. min_timestep squeezes.", 0, 999)
+    cut_above: int = setting(1000, "Noise levels from this up, of 1000, are drawn again.", 1, 1000)
     loss_weighting: str = setting("none", "Weights the loss by noise level, by kohya's names.", choices=LOSS_WEIGHTINGS)
 
     keep_last: int = setting(0, "Checkpoints to keep besides the best. 0 keeps all.", 0, MAX_STEPS)
@@ -90,6 +92,12 @@ class TrainSettings:
     def __post_init__(self) -> None:
         check(self)
         within("min_timestep", self.min_timestep, 0, self.max_timestep)
+        cuts = self.cut_below > 0 or self.cut_above < 1000
+        if cuts and max(self.cut_below, self.min_timestep) >= min(self.cut_above, self.max_timestep):
+            raise KilnError(
+                f"No timestep from {self.min_timestep} to {self.max_timestep} lies in the range of "
+                f"{self.cut_below} to {self.cut_above}: widen one of them."
+            )
         if self.timestep_sampling == "mode":
             within("timestep_scale", self.timestep_scale, 0.01, 1.75)
         within("The number of preview prompts", len(self.preview_prompts), 0, MAX_PREVIEWS)

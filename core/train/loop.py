@@ -18,6 +18,7 @@ from .adapter.adapter import Adapter
 from .adapter.start import load_start
 from .loader import BatchLoader, SeededBatch
 from .notes import describe_outcome, describe_previews, describe_resuming, describe_trainer
+from .objective import in_range
 from .plan import RunPlan, fitted_to_memory
 from .previews import Previews
 from .ranks import Ranks
@@ -93,7 +94,7 @@ def train(
             report.note(f"Started from {plan.start.path.name}.")
             report.notes += plan.start.warnings(plan.start.path.name)
         if first < settings.steps:
-            network.check_gradients(loader.smallest(), report)
+            network.check_gradients(loader.smallest(), in_range(0.5, settings), report)
         describe_trainer(trainer, loader, report)
         writer = None
         if held:

@@ -6,16 +6,41 @@ import torch
 from torch import Tensor
 
 from ..cache.batch import Batch
+from ..errors import KilnError
 from ..schedule import shifted
 from ..settings.train import TrainSettings
 from .trainable import TrainingNetwork
 
 _MODE_SCALE = 1.29
 _LEAST_SIGMA = 0.001
+_CUT_CANDIDATES = 4096
+_CUT_ROUNDS = 1000
 
 
 def draw_levels(count: int, settings: TrainSettings, generator: torch.Generator, tokens: int = 256) -> Tensor:
-    """Noise levels in 0..1, by the modes of kohya's trainers. `tokens`, per frame, matters to flux_shift alone."""
+    """Noise levels in 0..1. `tokens`, per frame, matters to flux_shift alone."""
+    if (settings.cut_below, settings.cut_above) == (0, 1000):
+        return _uncut_levels(count, settings, generator, tokens)
+    kept = torch.empty(0)
+    for _ in range(_CUT_ROUNDS):
+        levels = _uncut_levels(_CUT_CANDIDATES, settings, generator, tokens)
+        kept = torch.cat([kept, levels[(levels >= settings.cut_below / 1000) & (levels < settings.cut_above / 1000)]])
+        if len(kept) >= count:
+            return kept[:count]
+    raise KilnError(
+        f"{settings.timestep_sampling} hardly ever draws a timestep from {settings.cut_below} to {settings.cut_above}: "
+        "change timestep_shift, or choose uniform."
+    )
+
+
+def in_range(share: float, settings: TrainSettings) -> float:
+    """The noise level that lies this far through the range that is left by the cut."""
+    low, high = settings.cut_below / 1000, settings.cut_above / 1000
+    return low + share * (high - low)
+
+
+def _uncut_levels(count: int, settings: TrainSettings, generator: torch.Generator, tokens: int) -> Tensor:
+    """By the modes of kohya's trainers."""
     mode, mean, scale = settings.timestep_sampling, settings.timestep_mean, settings.timestep_scale
     if mode in ("uniform", "sigma", "mode"):
         levels = torch.rand(count, generator=generator)

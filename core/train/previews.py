@@ -9,15 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from PIL import ExifTags, Image, ImageSequence
-from torch import Tensor
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from ..cache.index import Cache
-from ..cache.pixels import item_pixels
+from ..cache.pixels import given_pictures
 from ..errors import KilnError, explained
 from ..files import write_bytes
 from ..media.charts import save_png, to_image
 from ..media.parameters import parameters_text, request_fields
+from ..media.writer import write_mp4
 from ..progress import Progress
 from ..settings.request import Request
 from ..settings.train import TrainSettings
@@ -37,6 +38,7 @@ class Previews:
         self._cache = cache
         self._lines = settings.preview_prompts
         self._requests = [_filled(request, model, cache) for request in settings.previews()]
+        self._own_size = [not (request.width or request.height) for request in settings.previews()]
         self._encoded: dict[int, Any] = {}
         self._failures: dict[int, str] = {}
 
@@ -44,21 +46,39 @@ class Previews:
         """Once, before the network takes the device."""
         for number, request in enumerate(self._requests):
             with self._attempt(number, tick) as progress:
-                if self._cache.settings.start_frames:
-                    request = replace(request, start_image=_first_frame(self._cache))
+                self._requests[number] = request = self._with_pictures(request, number)
                 self._encoded[number] = self._model.encode_preview(request, progress)
+
+    def _with_pictures(self, request: Request, number: int) -> Request:
+        """From a held-out item, if there is one. With references, each prompt takes another item's."""
+        items = sorted((entry.item for entry in self._cache.entries), key=lambda item: not item.validation)
+        edits = [item for item in items if item.references]
+        item = edits[number % len(edits)] if edits else items[0]
+        given = given_pictures(item, False, self._cache.settings.start_frames)
+        if edits and self._own_size[number]:
+            request = replace(request, width=given.width, height=given.height)
+        references = tuple(Image.fromarray(pixels[0].numpy()) for pixels in given.references)
+        start = None if given.start is None else Image.fromarray(given.start[0].numpy())
+        return replace(request, start_image=start, references=references)
 
     def make(self, number: int, network: TrainingNetwork, run: Run, step: int, tick: Tick) -> Event:
         about = {"step": step, "number": number, "prompt": self._lines[number]}
         if number in self._encoded:
             with self._attempt(number, tick) as progress:
-                pixels = network.preview(self._requests[number], self._encoded[number], progress)
+                request = self._requests[number]
+                pixels, sound = network.preview(request, self._encoded[number], progress)
                 if not pixels.isfinite().all():
                     raise KilnError("The sample holds NaN or infinite values: lower the learning rate, or use fp32.")
                 progress("Saving", 0, 1)  # The last chance to learn that the folder has been moved.
-                file = run.preview(step, number, ".png" if len(pixels) == 1 else ".webp")
-                _save(file, pixels, self._model.defaults.fps, self._parameters(number, run, step))
-                return {"event": "preview", **about, "file": run.relative(file)}
+                frames = [_after(request.references, to_image(frame)) for frame in pixels]
+                fps, parameters = self._model.defaults.fps, self._parameters(number, run, step)
+                file = run.preview(step, number, ".png" if len(frames) == 1 else ".webp")
+                _save(file, frames, fps, parameters)
+                event = {"event": "preview", **about, "file": run.relative(file)}
+                if sound:
+                    write_mp4(video := file.with_suffix(".mp4"), np.stack(frames), fps, parameters, sound)
+                    event["with_sound"] = run.relative(video)
+                return event
         return {"event": "preview_failed", **about, "reason": self._failures[number]}
 
     def _parameters(self, number: int, run: Run, step: int) -> str:
@@ -135,14 +155,19 @@ def _filled(request: Request, model: Trainable, cache: Cache) -> Request:
     ).filled(model.defaults)
 
 
-def _first_frame(cache: Cache) -> Image.Image:
-    """Of a held-out item, if there is one."""
-    item = max((entry.item for entry in cache.entries), key=lambda item: item.validation)
-    return Image.fromarray(item_pixels(replace(item, frames=1), False)[0].numpy())
+def _after(references: Sequence[Image.Image], result: Image.Image) -> Image.Image:
+    """Side by side, at the result's height."""
+    pictures = [*(ImageOps.contain(each, (4 * result.width, result.height)) for each in references), result]
+    row = Image.new("RGB", (sum(picture.width for picture in pictures), result.height))
+    left = 0
+    for picture in pictures:
+        row.paste(picture, (left, 0))
+        left += picture.width
+    return row
 
 
-def _save(file: Path, pixels: Tensor, fps: int, parameters: str) -> None:
-    first, *rest = map(to_image, pixels)
+def _save(file: Path, frames: Sequence[Image.Image], fps: int, parameters: str) -> None:
+    first, *rest = frames
     if not rest:
         save_png(file, first, parameters)
         return

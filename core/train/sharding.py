@@ -42,7 +42,7 @@ def build_together(
     ranks.gather()
 
     new = {
-        "latents": sum(not absent.isdisjoint(entry.latents + entry.starts) for entry in cache.entries),
+        "latents": sum(not absent.isdisjoint(entry.latents + entry.starts + entry.sounds) for entry in cache.entries),
         "text": sum(not absent.isdisjoint(entry.texts) for entry in cache.entries),
     }
     imported = {kind: min(new[kind], sum(report["imported"][kind] for report in reports)) for kind in new}

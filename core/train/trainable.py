@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..cache.batch import Batch
 from ..cache.encoders import Encoders, Tensors
+from ..media.types import Sound
 from ..progress import Progress
 from ..report import Report
 from ..settings.model import Defaults
@@ -29,6 +30,12 @@ class PredictionError(NamedTuple):
     """[rows, values]. Zero in a row that has no sound."""
 
 
+class Sampled(NamedTuple):
+    pixels: Tensor
+    """[frames, height, width, 3] in 0..1."""
+    sound: Sound | None = None
+
+
 class TrainingNetwork(Protocol):
     """A model on its device, with an adapter attached."""
 
@@ -44,11 +51,10 @@ class TrainingNetwork(Protocol):
     ) -> PredictionError:
         """`levels` holds a noise level in 0..1 per row. `generator` is for any further noise."""
 
-    def check_gradients(self, batch: Batch, report: Report) -> None:
+    def check_gradients(self, batch: Batch, level: float, report: Report) -> None:
         """Before the first step. Raises if the gradients cannot be trusted, and leaves none behind."""
 
-    def preview(self, request: Request, encoded: Any, progress: Progress) -> Tensor:
-        """[frames, height, width, 3] in 0..1."""
+    def preview(self, request: Request, encoded: Any, progress: Progress) -> Sampled: ...
 
 
 class Trainable(Protocol):

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..settings.train import TrainSettings
 from .adapter.adapter import Adapter
 from .loader import SeededBatch
-from .objective import draw_levels, learning_rate, training_loss
+from .objective import draw_levels, in_range, learning_rate, training_loss
 from .optimizers import averages, make_optimizer, pack_state, unpack_state
 from .ranks import Ranks
 from .trainable import TrainingNetwork
@@ -153,7 +153,7 @@ class Trainer:
 
     def _at_fixed_levels(self, draw: SeededBatch) -> Iterator[float]:
         generator = draw.generator()
-        for level in _VALIDATION_LEVELS:
+        for level in (in_range(share, self.settings) for share in _VALIDATION_LEVELS):
             yield training_loss(self.network, draw.batch, torch.tensor([level]), generator).item()
 
     def release(self) -> None:

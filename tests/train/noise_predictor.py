@@ -16,7 +16,7 @@ from framekiln.core.settings.dataset import DatasetOptions, MediaSpec
 from framekiln.core.settings.model import Defaults
 from framekiln.core.settings.train import TrainSettings
 from framekiln.core.train.adapter.layers import Layer
-from framekiln.core.train.trainable import PredictionError
+from framekiln.core.train.trainable import PredictionError, Sampled
 
 CELL = 4
 
@@ -75,7 +75,7 @@ class NoisePredictor:
         with adapter.attached(self.net):
             yield self
 
-    def check_gradients(self, batch, report):
+    def check_gradients(self, batch, level, report):
         report.note(f"Checked on {len(batch.latents)} item.")
 
     def review(self, lora, report):
@@ -95,7 +95,7 @@ class NoisePredictor:
     def preview(self, request, encoded, progress):
         shape = (1, 3, 1, request.height // CELL, request.width // CELL)
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(request.seed))
-        return (noise - self.noise_in(noise, torch.ones(1), [encoded]))[0].movedim(0, -1).sigmoid()
+        return Sampled((noise - self.noise_in(noise, torch.ones(1), [encoded]))[0].movedim(0, -1).sigmoid())
 
 
 def trained(model, folder, name, **settings):

@@ -16,7 +16,7 @@ from ....core.progress import Progress
 from ....core.report import Report
 from ....core.settings.request import Request
 from ....core.train.adapter.adapter import Adapter
-from ....core.train.trainable import PredictionError
+from ....core.train.trainable import PredictionError, Sampled
 from . import objective, preview
 from .backward import footprint
 from .backward.self_check import WrongGradientError, check_step
@@ -124,14 +124,14 @@ class StockNetwork:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def check_gradients(self, batch: Batch, report: Report) -> None:
+    def check_gradients(self, batch: Batch, level: float, report: Report) -> None:
         batch = self._small(batch).to(self.device)
-        level = torch.tensor([0.5], device=self.device)
+        levels = torch.tensor([level], device=self.device)
 
         def error() -> Tensor:
             generator = torch.Generator().manual_seed(0)
             noise = torch.randn(batch.latents.shape, generator=generator).to(self.device)
-            found = self.prediction_error(batch.latents, noise, level, batch.conditions, generator)
+            found = self.prediction_error(batch.latents, noise, levels, batch.conditions, generator)
             return torch.cat([part.flatten() for part in found if part is not None])
 
         session, name = self._session, self._stock.name
@@ -167,7 +167,7 @@ class StockNetwork:
         side = math.ceil(_CHECK_SIDE / self._stock.media.size_step) * self._stock.media.size_step // self._stock.cell
         return replace(batch, latents=batch.latents[:, :, :_CHECK_LATENT_FRAMES, :side, :side].clone())
 
-    def preview(self, request: Request, encoded: Any, progress: Progress) -> Tensor:
+    def preview(self, request: Request, encoded: Any, progress: Progress) -> Sampled:
         self._session.pause()
         stock = replace(self._stock, patcher=self._session.patcher).with_lora(self._adapter.export())
-        return preview.sample(stock, self._encoders, request, encoded, progress)
+        return Sampled(preview.sample(stock, self._encoders, request, encoded, progress))
