@@ -1,17 +1,21 @@
 """LoRA from Folder: Dataset, Build Cache, Train LoRA and Load LoRA in one node."""
 
+from functools import cache
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..core.settings.cache import CacheSettings
 from ..core.settings.dataset import DatasetOptions
-from ..core.settings.train import TrainSettings
+from ..core.settings.train import TASKS, TrainSettings
 from . import dataset, runs
-from .common import CATEGORY, advanced, advanced_inputs, report_output, setting_input, take_settings
+from .common import CATEGORY, advanced, advanced_inputs, choice, report_output, setting_input, take_settings
 from .host import folders
-from .models import stock_job, training_job
-from .stock import stock_inputs
+from .host.job import unless_unused
+from .models import training_job
+from .stock import ONE_EXPERT, companion_inputs, stock_inputs, take_stock_model
+
+_AUTO = "auto"
 
 
 class LoraFromFolder(io.ComfyNode):
@@ -34,6 +38,8 @@ class LoraFromFolder(io.ComfyNode):
                 advanced(
                     io.Float, "strength", 1.0, "Of the LoRA in the MODEL that goes out.", min=-10, max=10, step=0.05
                 ),
+                *companion_inputs(advanced=True),
+                choice("task", [_AUTO, *TASKS], "auto trains image-to-video on the models that are made for it."),
                 *advanced_inputs(TrainSettings, "rank", "learning_rate"),
                 *advanced_inputs(DatasetOptions, "resolution", "frames", *dataset.ADVANCED_DATASET_INPUTS),
                 *advanced_inputs(DatasetOptions, "seed"),
@@ -44,6 +50,7 @@ class LoraFromFolder(io.ComfyNode):
                 io.Model.Output(display_name="model", tooltip="With the LoRA applied, as Load LoRA would."),
                 *runs.lora_and_preview_outputs(),
                 report_output(),
+                io.Model.Output(display_name="low_noise_model", tooltip="The second expert, with its own LoRA."),
             ],
         )
 
@@ -58,22 +65,19 @@ class LoraFromFolder(io.ComfyNode):
     def execute(
         cls, model: Any, clip: Any, vae: Any, folder: str, run_name: str, strength: float = 1.0, **inputs: Any
     ) -> io.NodeOutput:
+        stock, caching = take_stock_model(model, clip, vae, inputs), CacheSettings()
+        if inputs.get("task", _AUTO) == _AUTO:
+            inputs["task"] = "image-to-video" if stock.recipe.needs_start else "text"
         settings = runs.take_train_settings(inputs)
         options = DatasetOptions(folders.data_path(folder), **take_settings(inputs, DatasetOptions))
-        with stock_job():
+        with training_job(stock, caching.vae) as (trainable, bar):
             from ..core.data.report import describe
             from ..core.pipeline.training import Uncached
-            from .host.stock.model import StockModel
 
-        stock, caching = StockModel(model, clip, vae), CacheSettings()
-        with training_job(stock, caching.vae) as (trainable, bar):
-            data = Uncached(
-                lambda: dataset.read_dataset(options, stock.media, bar),
-                dataset.cache_folder(options.source),
-                caching,
-                folders.data_roots(),
-            )
-            trained = runs.train_run(trainable, data, settings, run_name, cls.hidden.unique_id, bar)
-            found = runs.outputs_of(trained, "", describe(trained.cache.dataset), "", trained.cache.describe())
-            patched = stock.with_lora(found.lora, strength).patcher
-        return io.NodeOutput(patched, found.lora, found.previews, found.report, ui=found.ui)
+            read = cache(lambda: dataset.read_dataset(options, stock.media, bar))
+            data = Uncached(read, dataset.cache_folder(options.source), caching, folders.data_roots())
+            trained = runs.train_runs(trainable, data, settings, run_name, cls.hidden.unique_id, bar)
+            found = runs.outputs_of(trained, "", describe(read()), "", trained[0].cache.describe())
+            patched = stock.with_loras(found.loras, strength)
+        low_noise = unless_unused(patched.low_noise, ONE_EXPERT)
+        return io.NodeOutput(patched.patcher, found.loras[0], found.previews, found.report, low_noise, ui=found.ui)

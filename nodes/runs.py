@@ -51,6 +51,7 @@ def advanced_training_inputs() -> list[Any]:
         *advanced_inputs(TrainSettings, "max_timestep", "loss_weighting", "keep_last", "validate_every"),
         *advanced_inputs(TrainSettings, "preview_every", "preview_negative", "preview_steps", "preview_cfg"),
         *advanced_inputs(TrainSettings, "preview_width", "preview_height", "preview_frames"),
+        *advanced_inputs(TrainSettings, "cut_below", "cut_above"),
     ]
 
 
@@ -64,11 +65,11 @@ def lora_and_preview_outputs() -> list[Any]:
 def take_train_settings(inputs: dict[str, Any]) -> TrainSettings:
     lines = map(str.strip, inputs.pop("preview_prompts", "").splitlines())
     prompts = tuple(line for line in lines if line and not line.startswith("# "))  # A comment in kohya's files.
-    start = _start_file(inputs.pop("start_from", NONE))
+    start = lora_file(inputs.pop("start_from", NONE))
     return TrainSettings(**take_settings(inputs, TrainSettings), preview_prompts=prompts, start_from=start)
 
 
-def _start_file(name: str | None) -> Path | None:
+def lora_file(name: str | None) -> Path | None:
     return None if name in (None, NONE) else folders.model_file("loras", str(name))
 
 
@@ -76,11 +77,12 @@ _seen: dict[Path, tuple[str, int]] = {}
 """By run name: the stamp of its LoRAs when we last looked, and how often something else has changed them."""
 
 
-def _stamp(folder: Path) -> str:
-    """Of `name` and of every `name-2` that it may have led to."""
+def _stamp(name: str) -> str:
+    """Of `name` and of every `name-2` or expert's run that it may have led to."""
     from ..core.train.run.series import series
 
-    return folders.stamp(*(file for run in series(folder) for file in (run.lora, run.best)))
+    runs = [run for folder in folders.run_folders(name) for run in series(folder)]
+    return folders.stamp(*(file for run in runs for file in (run.lora, run.best)))
 
 
 def run_fingerprint(run_name: str | None, start_from: str | None) -> Any:
@@ -90,59 +92,74 @@ def run_fingerprint(run_name: str | None, start_from: str | None) -> Any:
     """
     try:
         folder = folders.named(folders.runs(), run_name or "", "run name")
-        start = folders.stamp(_start_file(start_from))
+        start = folders.stamp(lora_file(start_from))
     except KilnError:
         return float("nan")
-    stamp = _stamp(folder)
+    stamp = _stamp(run_name or "")
     before, changes = _seen.get(folder, (stamp, 0))
     _seen[folder] = stamp, changes + (stamp != before)
     return _seen[folder][1], start
 
 
-def train_run(
-    model: "Trainable", data: "Uncached | Cache", settings: TrainSettings, run_name: str, node: str | None, bar: Bar
-) -> "Trained":
+def train_runs(
+    model: Any, data: "Uncached | Cache", settings: TrainSettings, run_name: str, node: str | None, bar: Bar
+) -> "list[Trained]":
+    """One, or one for each expert."""
+    from ..core.cache.index import Cache
     from ..core.pipeline.training import train_lora
     from ..core.train.run.folder import WRITTEN_THROUGH
 
     def announce(run: Any, event: dict[str, Any]) -> None:
         live.announce(run_name.strip(), run.folder.name, event, node)
 
-    folder = folders.named(folders.runs(), run_name, "run name", WRITTEN_THROUGH)
-    trained = train_lora(model, data, settings, folder, bar, fork=True, on_event=announce)
-    _seen[folder] = _stamp(folder), _seen.get(folder, ("", 0))[1]
-    return trained
+    def train(model: "Trainable", settings: TrainSettings, suffix: str = "") -> "Trained":
+        folder = folders.named(folders.runs(), run_name.strip() + suffix, "run name", WRITTEN_THROUGH)
+        return train_lora(model, data, settings, folder, bar, fork=True, on_event=announce)
+
+    folder = folders.named(folders.runs(), run_name, "run name")
+    if (stock := getattr(model, "stock", None)) and stock.low_noise:
+        from .host.stock.experts import train_experts
+
+        runs = train_experts(model, settings, train)
+    else:
+        runs = [train(model, settings)]
+    if stock and stock.recipe.needs_start and settings.task == "text" and not isinstance(data, Cache):
+        runs[0].report.note(f"{stock.title} was trained without start frames: set task to image-to-video for those.")
+    _seen[folder] = _stamp(run_name), _seen.get(folder, ("", 0))[1]
+    return runs
 
 
 class Outputs(NamedTuple):
-    lora: dict[str, Any]
+    loras: list[dict[str, Any]]
     previews: Any
     loss_plot: Any
     report: str
     ui: dict[str, Any]
 
 
-def outputs_of(trained: "Trained", *more_lines: str) -> Outputs:
+def outputs_of(runs: "list[Trained]", *more_lines: str) -> Outputs:
+    """The previews are the last run's, as they show both experts' LoRAs."""
     from ..core.train.previews import latest_previews, preview_frames
     from ..core.train.run.plot import loss_plot, notice
     from ..core.weights.checkpoint import Checkpoint
 
-    run = trained.run
-    events = run.events()
-    previews = latest_previews(run, events)
-    advice = "see the report" if trained.settings.preview_prompts else "give the node a preview prompt"
+    last = runs[-1]
+    previews = latest_previews(last.run, last.run.events())
+    advice = "see the report" if last.settings.preview_prompts else "give the node a preview prompt"
     pictures = preview_frames(previews) or [notice(f"No previews: {advice}.")]
-    summary = f"{trained.settings.steps} steps; the LoRA is {run.folder.name}/{run.lora.name}"
-    text = printable("\n".join([summary, *trained.report.lines(), *more_lines]))
+    reports = [
+        [f"{each.settings.steps} steps; the LoRA is {each.run.folder.name}/{each.run.lora.name}", *each.report.lines()]
+        for each in runs
+    ]
+    text = printable("\n".join(["\n\n".join(map("\n".join, reports)), *more_lines]))
     files = {
-        "run": [run.folder],
-        "lora": [run.lora],
-        "best": [best] if (best := trained.best) else [],
-        "checkpoints": map(run.checkpoint, run.checkpoints()),
+        "run": [each.run.folder for each in runs],
+        "lora": [each.run.lora for each in runs],
+        "best": [best for each in runs if (best := each.best)],
+        "checkpoints": [each.run.checkpoint(step) for each in runs for step in each.run.checkpoints()],
         "previews": previews,
-        "loss_plot": [run.plot],
+        "loss_plot": [each.run.plot for each in runs],
     }
     ui = shown(text, None, **{name: [printable(str(path)) for path in paths] for name, paths in files.items()})
-    file = Checkpoint.open(run.lora)
-    lora = {key: file.read(key) for key in file.tensors}
-    return Outputs(lora, to_tensor(pictures), to_tensor([loss_plot(events)]), text, ui)
+    loras = [{key: file.read(key) for key in file.tensors} for file in map(Checkpoint.open, files["lora"])]
+    return Outputs(loras, to_tensor(pictures), to_tensor([loss_plot(each.run.events()) for each in runs]), text, ui)

@@ -6,10 +6,14 @@ from comfy_api.latest import io
 
 from ..core.report import printable
 from ..core.settings.dataset import DatasetOptions
-from .common import CATEGORY, KilnCache, KilnModel, advanced, advanced_inputs, report_output
+from .common import CATEGORY, NONE, KilnCache, KilnModel, advanced, advanced_inputs, choice, report_output
 from .dataset import named_cache
+from .host import folders
 from .host.display import shown
 from .models import stock_job
+from .runs import lora_file
+
+ONE_EXPERT = "Only one expert was trained: connect low_noise_model, or leave this output unused."
 
 
 def stock_inputs() -> list[Any]:
@@ -20,6 +24,29 @@ def stock_inputs() -> list[Any]:
     ]
 
 
+def companion_inputs(**more: Any) -> list[Any]:
+    """What only some models need."""
+    boundary = "The timestep, of 1000, from which the high-noise expert works. 0 is the model's own."
+    return [
+        io.ClipVision.Input("clip_vision", optional=True, tooltip="For image-to-video, if the model uses one.", **more),
+        io.Vae.Input("audio_vae", optional=True, tooltip="To train the clips' sound too.", **more),
+        io.Model.Input("low_noise_model", optional=True, tooltip="A second expert, as Wan 2.2 has.", **more),
+        advanced(io.Int, "expert_boundary", 0, boundary, min=0, max=999),
+        choice("training_adapter", [NONE, *folders.model_files("loras")], "For a turbo model. On only while training."),
+    ]
+
+
+def take_stock_model(model: Any, clip: Any, vae: Any, inputs: dict[str, Any]) -> Any:
+    with stock_job():
+        from .host.stock.model import StockModel
+
+        vision, audio, low = (inputs.pop(name, None) for name in ("clip_vision", "audio_vae", "low_noise_model"))
+        boundary, adapter = inputs.pop("expert_boundary", 0), lora_file(inputs.pop("training_adapter", NONE))
+        stock = StockModel(model, clip, vae, vision, audio, low, boundary, adapter)
+        stock.check()
+    return stock
+
+
 class UseStockModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -28,18 +55,13 @@ class UseStockModel(io.ComfyNode):
             display_name="Use Stock Model (Framekiln)",
             category=CATEGORY,
             description="Hands ComfyUI's own MODEL, CLIP and VAE to Dataset, Build Cache, Check Cache and Train LoRA.",
-            inputs=stock_inputs(),
+            inputs=[*stock_inputs(), *companion_inputs()],
             outputs=[KilnModel.Output(display_name="model")],
         )
 
     @classmethod
-    def execute(cls, model: Any, clip: Any, vae: Any) -> io.NodeOutput:
-        with stock_job():
-            from .host.stock.model import StockModel
-
-            stock = StockModel(model, clip, vae)
-            stock.check()
-        return io.NodeOutput(stock)
+    def execute(cls, model: Any, clip: Any, vae: Any, **inputs: Any) -> io.NodeOutput:
+        return io.NodeOutput(take_stock_model(model, clip, vae, inputs))
 
 
 class CacheFromGraph(io.ComfyNode):

@@ -11,7 +11,9 @@ from . import runs
 from .common import CATEGORY, KilnCache, KilnModel, model_input, report_output, setting_input
 from .dataset import graph_cache_for, is_from_graph
 from .host import folders
+from .host.job import unless_unused
 from .models import training_job
+from .stock import ONE_EXPERT
 
 
 class TrainLora(io.ComfyNode):
@@ -38,6 +40,7 @@ class TrainLora(io.ComfyNode):
                 *runs.lora_and_preview_outputs(),
                 io.Image.Output(display_name="loss_plot", tooltip="Training and validation loss by step."),
                 report_output(),
+                io.Custom("LORA_MODEL").Output(display_name="low_noise_lora", tooltip="Only with two experts."),
             ],
         )
 
@@ -50,9 +53,11 @@ class TrainLora(io.ComfyNode):
         settings = runs.take_train_settings(inputs)
         with training_job(model, cache.settings.vae) as (trainable, bar):
             data = _data(model, cache, settings)
-            trained = runs.train_run(trainable, data, settings, run_name, cls.hidden.unique_id, bar)
-            *values, ui = runs.outputs_of(trained)
-            return io.NodeOutput(model.with_lora(trained.run.lora), *values, ui=ui)
+            trained = runs.train_runs(trainable, data, settings, run_name, cls.hidden.unique_id, bar)
+            (lora, *second), *values, ui = runs.outputs_of(trained)
+            files = [each.run.lora for each in trained]
+            patched = model.with_loras(files) if second else model.with_lora(files[0])
+            return io.NodeOutput(patched, lora, *values, unless_unused(next(iter(second), None), ONE_EXPERT), ui=ui)
 
 
 def _data(model: Any, cache: Any, settings: TrainSettings) -> Any:

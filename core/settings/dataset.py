@@ -19,7 +19,6 @@ class MediaSpec:
     video: bool = False
     size_step: int = 16
     frame_step: int = 4
-    """Clip lengths are `frame_step * n + 1`."""
     fps: int = 24
     patch: int = 2
     """Latent cells along one side of a token, as the shift by resolution counts them."""
@@ -29,6 +28,8 @@ class MediaSpec:
     """Which of "start" and "references" the text encoder is shown."""
     sound_rate: int = 0
     """Samples a second at which clips' sound is trained, or 0."""
+    frame_offset: int = 1
+    """Clip lengths are 1, or this plus a multiple of `frame_step`."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ _UNSAFE_NAME = re.compile(r"[\x00-\x1f\ud800-\udfff]|^\.|\.$")
 _WINDOWS_DEVICE = re.compile(r"(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|$)", re.I)
 _FULL_WIDTH = {ord(sign): ord(sign) + 0xFEE0 for sign in '<>:"/\\|?*'}
 """What Windows forbids in a file name, and for each a look-alike that it allows and no page takes for markup."""
+EXPERT_SUFFIXES = ("_high_noise", "_low_noise")
 _MAX_NAME_BYTES = 200
 
 
@@ -99,6 +100,12 @@ def runs() -> Path:
 def saved_models() -> Path:
     """The stock Load Diffusion Model lists what lies here."""
     return Path(folder_paths.get_output_directory(), "diffusion_models")
+
+
+def run_folders(name: str, inside: tuple[str, ...] = ()) -> list[Path]:
+    """Where a run of this name goes, and where its two experts' would."""
+    first = named(runs(), name, "run name", inside)
+    return [first, *(first.with_name(first.name + suffix) for suffix in EXPERT_SUFFIXES)]
 
 
 def named(parent: Path, name: str, what: str, inside: tuple[str, ...] = ()) -> Path:

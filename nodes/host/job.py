@@ -48,3 +48,10 @@ def device_job(*packages: str) -> Iterator[tuple[torch.device, Bar]]:
             comfy.model_management.soft_empty_cache()
             if device.type == "cuda" and hasattr(torch.accelerator, "empty_host_cache"):
                 torch.accelerator.empty_host_cache()  # Pinned RAM that offload no longer holds.
+
+
+def unless_unused(value: Any, message: str) -> Any:
+    """For an output that may be None. A node that is linked to it then stops with `message`."""
+    from comfy_execution.graph_utils import ExecutionBlocker
+
+    return ExecutionBlocker(message) if value is None else value

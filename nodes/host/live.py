@@ -31,8 +31,9 @@ def history(name: str) -> dict[str, Any]:
     from ...core.train.run.folder import WRITTEN_THROUGH
     from ...core.train.run.series import series
 
-    first = folders.named(folders.runs(), name, "run name", WRITTEN_THROUGH)
-    latest = max(series(first), key=lambda run: run.last_logged())
+    first, *experts = folders.run_folders(name, WRITTEN_THROUGH)
+    runs = [run for folder in (first, *experts) if not folder.is_symlink() or folder == first for run in series(folder)]
+    latest = max(runs, key=lambda run: run.last_logged())
     events = latest.events()
     steps = [event for event in events if event["event"] == "step"]
     kept = {event["step"] for event in steps[:: -(len(steps) // _MOST_STEPS + 1)]}

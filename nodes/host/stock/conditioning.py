@@ -17,6 +17,8 @@ from ....core.errors import KilnError
 CONTEXT = "context"
 _OPTIONS = "options"
 """The CONDITIONING's dictionary, as JSON in a byte tensor. Its tensors lie beside it, under their paths in it."""
+GIVEN = "given"
+"""The same for what a start frame or references add to any caption's."""
 
 _SAMPLER_ONLY = {
     "hooks": "hooks",
@@ -33,7 +35,9 @@ Conds = dict[str, Any]
 """The host's COND objects for one item, by keyword."""
 
 
-def to_entry(conditioning: Sequence[Any], source: str, dtype: torch.dtype | None = None) -> Tensors:
+def to_entry(
+    conditioning: Sequence[Any], source: str, dtype: torch.dtype | None = None, name: str = _OPTIONS
+) -> Tensors:
     """`source` names it in a refusal. `dtype` is for the context, which the model would cast to it anyway."""
     if len(conditioning) != 1:
         raise KilnError(
@@ -41,8 +45,8 @@ def to_entry(conditioning: Sequence[Any], source: str, dtype: torch.dtype | None
             "give one to each item, or join them with Conditioning (Concat)."
         )
     context, options = conditioning[0]
-    for name, what in _SAMPLER_ONLY.items():
-        if options.get(name) is not None:
+    for option, what in _SAMPLER_ONLY.items():
+        if options.get(option) is not None:
             raise KilnError(f"{source} holds {what}, which cannot be trained with: remove the node that adds it.")
     tensors: Tensors = {}
 
@@ -64,10 +68,10 @@ def to_entry(conditioning: Sequence[Any], source: str, dtype: torch.dtype | None
             "remove the node that adds it."
         )
 
-    text = json.dumps(stored(options, _OPTIONS))
+    text = json.dumps(stored(options, name))
     if context is not None:
         tensors[CONTEXT] = context.detach().to("cpu", dtype or context.dtype, copy=True)
-    return tensors | {_OPTIONS: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+    return tensors | {name: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
 
 
 def from_entry(entry: Tensors, defaults: Mapping[str, Any]) -> list[Any]:
@@ -89,9 +93,11 @@ def from_entry(entry: Tensors, defaults: Mapping[str, Any]) -> list[Any]:
         vars(output).update(value(inner))
         return output
 
-    options = value(json.loads(entry[_OPTIONS].cpu().numpy().tobytes()))
+    options = dict(defaults)
+    for name in filter(entry.__contains__, (_OPTIONS, GIVEN)):
+        options |= value(json.loads(entry[name].cpu().numpy().tobytes()))
     context = entry[CONTEXT].to(torch.float32, copy=True) if CONTEXT in entry else None
-    return [[context, {**defaults, **options}]]
+    return [[context, options]]
 
 
 @torch.no_grad()

@@ -1,10 +1,11 @@
 """The user's MODEL, CLIP and VAE as one value, and what follows from them without loading a weight."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.latent_formats
 import comfy.sd
@@ -19,10 +20,18 @@ from . import recipes
 from .formats import require_known_formats
 from .identity import files_of
 from .objective import prediction
+from .pictures import reads_prompt
 from .recipes import Recipe
 
-_FEW_STEPS = re.compile(r"turbo|distill|lightning|schnell|klein(?!.*base)", re.I)
-"""In a file's name. The host gives such a model the class of the one that it was distilled from."""
+_EXPERT_IN_NAME = re.compile(r"(high|low).?noise", re.I)
+
+
+class Partner(NamedTuple):
+    """The expert that takes the other steps of a preview."""
+
+    patcher: Any
+    boundary: float
+    goes_first: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +39,14 @@ class StockModel:
     patcher: Any
     clip: Any
     vae: Any
+    clip_vision: Any = None
+    audio_vae: Any = None
+    low_noise: Any = None
+    """A second expert's MODEL. `patcher` is then the high-noise one."""
+    boundary: int = 0
+    """Between the two, of 1000. 0 is the recipe's."""
+    training_adapter: Path | None = None
+    partner: Partner | None = None
 
     @property
     def net(self) -> torch.nn.Module:
@@ -64,11 +81,14 @@ class StockModel:
 
     @cached_property
     def recipe(self) -> Recipe:
-        general = recipes.GENERAL_FLOW if self.prediction == "flow" else recipes.GENERAL_DIFFUSION
-        recipe = recipes.RECIPES.get(self.patcher.get_attachment(recipes.ATTACHMENT) or self.host_class, general)
-        if any(_FEW_STEPS.search(file.name) for file in files_of(self.patcher)):
-            recipe = replace(recipe, preview_steps=min(recipe.preview_steps, 8), preview_cfg=1.0)
-        return recipe
+        kind = self.patcher.get_attachment(recipes.ATTACHMENT) or self.host_class
+        file = next((file.name for file in files_of(self.patcher)), "")
+        return recipes.recipe_for(kind, file, self.patcher.model.model_config.unet_config, self.prediction == "flow")
+
+    @property
+    def expert_in_name(self) -> str:
+        """ "high" or "low", if the file's name says that it is one of two experts."""
+        return match[1].lower() if (match := _EXPERT_IN_NAME.search(self.name)) else ""
 
     @cached_property
     def media(self) -> MediaSpec:
@@ -79,7 +99,20 @@ class StockModel:
             recipe = replace(recipe, frames=recipes.GENERAL_FRAMES, resolution=recipes.GENERAL_VIDEO_RESOLUTION)
         size_step = recipe.size_step or max(16, 2 * self.cell)
         frames = recipe.frames or 1
-        return MediaSpec(recipe.resolution, frames, frames > 1, size_step, frame_step, recipe.fps, recipe.patch)
+        chains = {"start": recipe.start, "references": recipe.edit}
+        return MediaSpec(
+            recipe.resolution,
+            frames,
+            frames > 1,
+            size_step,
+            frame_step,
+            recipe.fps,
+            recipe.patch,
+            references=recipe.references,
+            seen_by_text=tuple(name for name, nodes in chains.items() if reads_prompt(nodes)),
+            sound_rate=self.audio_vae.audio_sample_rate if self.audio_vae else 0,
+            frame_offset=recipe.frame_offset,
+        )
 
     @property
     def cell(self) -> int:
@@ -99,12 +132,17 @@ class StockModel:
         """From [rows, channels, frames, height, width]. Models for pictures mostly have no axis for time."""
         return latents if self._latent_format.latent_dimensions == 3 else latents.squeeze(2)
 
-    def silence(self, latent: Tensor) -> list[Tensor]:
-        """The further streams that the model needs beside this latent of one row."""
-        if (silence := self.recipe.silence) is None:
+    def sound_shape(self, seconds: float) -> list[int]:
+        track = self.recipe.track
+        assert track
+        return [size or max(1, round(seconds * track.per_second)) for size in track.shape]
+
+    def silence(self, latent: Tensor, wanted: bool = False) -> list[Tensor]:
+        """An empty sound latent beside this latent of one row, if that is wanted or the model needs one."""
+        track = self.recipe.track
+        if not (track and (wanted or track.required)):
             return []
-        length = round(self.clip_length(latent.shape[2]) / self.recipe.fps * silence.per_second)
-        return [latent.new_zeros(1, *silence.shape, max(1, length))]
+        return [latent.new_zeros(1, *self.sound_shape(self.clip_length(latent.shape[2]) / self.recipe.fps))]
 
     def check(self) -> None:
         """Refuses what cannot be trained, by name."""
@@ -125,11 +163,43 @@ class StockModel:
                 f"The VAE makes latents of {self.vae.latent_channels} channels, but {self.name} takes {channels}: "
                 f"connect the VAE that goes with {self.title}."
             )
+        self._check_audio_vae()
+        self._check_experts()
+
+    def _check_audio_vae(self) -> None:
+        if not self.audio_vae:
+            return
+        if not (track := self.recipe.track):
+            raise KilnError(f"Framekiln knows of no sound that {self.name} makes: disconnect audio_vae.")
+        if self.audio_vae.latent_channels != track.shape[0] or self.audio_vae.output_channels != 2:
+            raise KilnError(f"audio_vae is not the audio VAE of {self.title}: connect the one that goes with it.")
+
+    def _check_experts(self) -> None:
+        if not self.low_noise:
+            return
+        low = replace(self, patcher=self.low_noise, low_noise=None)
+        if not (self.boundary or self.recipe.boundary):
+            raise KilnError(
+                f"{self.title} is not known to have two experts: set expert_boundary, or connect one model."
+            )
+        if low.host_class != self.host_class or low.recipe.start != self.recipe.start:
+            raise KilnError(
+                f"{self.name} and {low.name} are not experts of one model: connect the two that go together."
+            )
+        if self.low_noise.model is self.patcher.model or self.expert_in_name == "low" or low.expert_in_name == "high":
+            raise KilnError(
+                f"model is {self.name} and low_noise_model is {low.name}: "
+                "connect the high-noise expert to the first, and the low-noise expert to the second."
+            )
 
     def with_lora(self, lora: Path | dict[str, Tensor], strength: float = 1.0) -> "StockModel":
         """As the stock loader applies it."""
-        tensors = comfy.utils.load_torch_file(str(lora)) if isinstance(lora, Path) else lora
-        return replace(self, patcher=comfy.sd.load_lora_for_models(self.patcher, None, tensors, strength, 0)[0])
+        return replace(self, patcher=_with_lora(self.patcher, lora, strength))
+
+    def with_loras(self, loras: Sequence[Path | dict[str, Tensor]], strength: float = 1.0) -> "StockModel":
+        """One for each expert."""
+        low = self.low_noise and _with_lora(self.low_noise, loras[1], strength)
+        return replace(self.with_lora(loras[0], strength), low_noise=low)
 
     @property
     def _latent_format(self) -> Any:
@@ -139,7 +209,8 @@ class StockModel:
     def _picture_channels(self) -> int:
         """A format for picture and sound together states the wider of the two, and its base class the picture's."""
         form = self._latent_format
-        return (form.__class__.__base__ if self.recipe.silence else form).latent_channels
+        joint = self.recipe.track and self.recipe.track.required
+        return (form.__class__.__base__ if joint else form).latent_channels
 
     def _untrainable(self) -> str | None:
         config = self.patcher.model.model_config.unet_config
@@ -152,3 +223,8 @@ class StockModel:
         if self.prediction is None:
             return "is not trained by removing noise"
         return None
+
+
+def _with_lora(patcher: Any, lora: Path | dict[str, Tensor], strength: float) -> Any:
+    tensors = comfy.utils.load_torch_file(str(lora)) if isinstance(lora, Path) else lora
+    return comfy.sd.load_lora_for_models(patcher, None, tensors, strength, 0)[0]

@@ -17,6 +17,8 @@ from .conditioning import Conds
 SOUND = "sound"
 DENOISE_MASK = "denoise_mask"
 """Beside "latent" in an entry. Where the mask is 0 the latent is given to the model, as a first frame is."""
+GIVEN_LATENT = "given_latent"
+"""The first latent frames as the host encodes a start frame, where that differs from a whole clip's encoding."""
 
 _EDGE = 1e-3
 """Noise levels are kept this far from 0 and 1."""
@@ -83,7 +85,10 @@ def noised_row(
     noise = _packed(noises)
     mask = None
     if DENOISE_MASK in entry:
-        mask = _packed([entry[DENOISE_MASK].float().reshape(shapes[0]), *map(torch.ones_like, streams[1:])]).clone()
+        mask = _packed([_like(entry[DENOISE_MASK].float(), streams[0]), *map(torch.ones_like, streams[1:])]).clone()
+    if GIVEN_LATENT in entry:
+        first = entry[GIVEN_LATENT][None].float()
+        streams = [torch.cat([first, streams[0][:, :, first.shape[2] :]], dim=2), *streams[1:]]
     with patched(model, latent_shapes=shapes):
         clean = model.process_latent_in(_packed(streams))
         given = torch.zeros_like(clean) if mask is None else clean * (mask < 1)
@@ -121,3 +126,8 @@ def stream_errors(model: Any, row: Row, denoised: Tensor) -> list[Tensor]:
 
 def _packed(streams: Sequence[Tensor]) -> Tensor:
     return comfy.utils.pack_latents(streams)[0] if len(streams) > 1 else streams[0]
+
+
+def _like(mask: Tensor, latent: Tensor) -> Tensor:
+    """From [channels, frames, height, width], of which any may be 1."""
+    return (mask if latent.ndim == 5 else mask[:, 0])[None].expand_as(latent)

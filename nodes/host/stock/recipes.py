@@ -1,32 +1,62 @@
-"""What differs between the host's models, as one table. A model without a row takes the general recipe."""
+"""What differs between the host's models, as one table. A model without a row takes the general recipe.
 
+scripts/build_recipes.py makes docs/recipes.md of it, and so it imports nothing of the host's.
+"""
+
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 
 @dataclass(frozen=True)
-class Silence:
-    """The sound latent that a model needs even for a silent item."""
+class HostNode:
+    """One of ComfyUI's nodes, with the inputs that no item supplies."""
 
-    shape: tuple[int, ...]
-    """Without its last axis, which is time."""
+    module: str
+    """In comfy_extras."""
+    name: str
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Track:
+    """A model's sound latent."""
+
+    shape: tuple[int | None, ...]
+    """None is the axis of time."""
     per_second: int
+    required: bool = False
+    """Whether the model needs one even for a silent item."""
 
 
 @dataclass(frozen=True)
 class Recipe:
+    host_class: str
+    """In `comfy.supported_models`. A subclass is another model."""
     title: str
     source: str
     """Of the timesteps."""
     timestep_sampling: str = "shift"
     timestep_shift: float = 1.0
-    rank: int = 16
-    """Alpha equals it."""
+    file: str = ""
+    """A pattern for the file's name, where the host gives several models one class."""
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """What the host must have detected, likewise."""
+
     learning_rate: float = 1e-4
-    """ai-toolkit's for every model, where alpha equals the rank too."""
+    rank: int = 32
+    alpha: float = 32
+    rate_source: str = "ai-toolkit"
+    layers: str = ""
+    """A pattern for those that are trained by default. Modulation never is."""
     options: Mapping[str, Any] = field(default_factory=lambda: {"guidance": 1.0})
     """Of the CONDITIONING in training. The host's own guidance, 3.5 or 6, is for sampling."""
+    batches: bool = True
+    """Whether one call is known to take rows of different noise levels."""
+    architecture: str = ""
+    """For LoRA browsers, as modelspec names it."""
+
     resolution: int = 1024
     size_step: int = 0
     """0 is two latent cells."""
@@ -35,74 +65,256 @@ class Recipe:
     """Of a training clip. 1 is a model for pictures, and 0 leaves that to the VAE."""
     frame_step: int = 0
     """0 is the VAE's."""
+    frame_offset: int = 1
     fps: int = 24
-    silence: Silence | None = None
-    batches: bool = True
-    """Whether one call is known to take rows of different noise levels."""
+
+    edit: tuple[HostNode, ...] = ()
+    """What gives it references."""
+    references: int = 0
+    start: tuple[HostNode, ...] = ()
+    """What gives it a start frame."""
+    needs_start: bool = False
+    vision_crop: str = ""
+    """Of CLIP Vision Encode, if the start frame goes through it."""
+    track: Track | None = None
+    boundary: int = 0
+    """The timestep, of 1000, from which a high-noise expert works."""
+    distilled: str = ""
+    """For a model of few steps: how to train it without undoing that."""
+
     preview_steps: int = 20
     preview_cfg: float = 4.0
     preview_scheduler: str = "simple"
-    architecture: str = ""
-    """For LoRA browsers, as modelspec names it."""
+    tested: bool = True
+    """Whether its class is among those whose gradients the tests check."""
 
 
-GENERAL_FLOW = Recipe("", "the middle of the other rows", timestep_shift=2.0, resolution=768, frames=0, batches=False)
+_REFERENCE_LATENT = HostNode("nodes_edit_model", "ReferenceLatent")
+_QWEN_EDIT = HostNode("nodes_qwen", "TextEncodeQwenImageEditPlus")
+_AT_TIME_ZERO = HostNode(
+    "nodes_flux", "FluxKontextMultiReferenceLatentMethod", {"reference_latents_method": "index_timestep_zero"}
+)
+_WAN_START = (HostNode("nodes_wan", "WanImageToVideo"),)
+_HUNYUAN_TEXT = HostNode("nodes_hunyuan", "TextEncodeHunyuanVideo_ImageToVideo", {"image_interleave": 2})
+
+
+def _hunyuan_start(guidance: str) -> tuple[HostNode, ...]:
+    return _HUNYUAN_TEXT, HostNode("nodes_hunyuan", "HunyuanImageToVideo", {"guidance_type": guidance})
+
+
+_ON_THE_BASE = "train on its base model, whose LoRAs work on it too, or choose a training_adapter made for it"
+
+
+def _few_steps(recipe: Recipe, remedy: str = _ON_THE_BASE, steps: int = 8, **changes: Any) -> Recipe:
+    return replace(recipe, distilled=remedy, preview_steps=steps, preview_cfg=1.0, **changes)
+
+
+GENERAL_FLOW = Recipe("", "", "the middle of the other rows", "shift", 2.0, resolution=768, frames=0, batches=False)
 GENERAL_DIFFUSION = replace(GENERAL_FLOW, timestep_sampling="uniform", timestep_shift=1.0, preview_scheduler="normal")
 GENERAL_FRAMES = 33
 GENERAL_VIDEO_RESOLUTION = 512
 
-_SD = Recipe("", "sd-scripts", "uniform", size_step=64, preview_cfg=7.0, preview_scheduler="normal")
-_FLUX = Recipe("Flux.1", "sd-scripts", "flux_shift", preview_cfg=1.0, architecture="flux-1-dev")
-_WAN = Recipe("Wan", "musubi-tuner", "shift", 3.0, 32, resolution=512, frames=33, fps=16, preview_cfg=5.0)
-_LTX = Recipe(
-    "LTX-Video",
-    "within the range of Lightricks' trainer",
+_SD = Recipe("", "", "sd-scripts", "uniform", options={}, size_step=64, preview_cfg=7.0, preview_scheduler="normal")
+_FLUX = Recipe(
+    "Flux",
+    "Flux.1 and Kontext",
+    "sd-scripts",
+    "flux_shift",
+    architecture="flux-1-dev",
+    edit=(_REFERENCE_LATENT,),
+    references=4,
+    preview_cfg=1.0,
+)
+_FLUX2 = Recipe(
+    "Flux2", "Flux.2", "musubi-tuner", "flux_shift", size_step=16, patch=1, edit=(_REFERENCE_LATENT,), references=10
+)
+_QWEN = Recipe(
+    "QwenImage",
+    "Qwen-Image and Edit 2509",
+    "musubi-tuner",
     "shift",
-    3.0,
-    32,
+    2.2,
+    options={},
+    edit=(_QWEN_EDIT,),
+    references=3,
+    preview_cfg=2.5,
+)
+_Z_IMAGE = Recipe("ZImage", "Z-Image", "musubi-tuner", "shift", 2.0, options={})
+_KREA = Recipe(
+    "Krea2", "Krea 2", "musubi-tuner", "shift", 2.5, options={}, edit=(_QWEN_EDIT, _AT_TIME_ZERO), references=3
+)
+_WAN = Recipe("", "", "musubi-tuner", "shift", 3.0, options={}, resolution=512, frames=33, fps=16, preview_cfg=5.0)
+_LTX = Recipe(
+    "LTXV",
+    "LTX-Video",
+    "Lightricks' trainer, at this size",
+    "shift",
+    4.9,
+    rate_source="Lightricks' trainer",
+    layers="attn",
     options={"frame_rate": 25},
     resolution=640,
     size_step=32,
     patch=1,
     frames=49,
     fps=25,
+    start=(HostNode("nodes_lt", "LTXVImgToVideo", {"strength": 1.0}),),
     preview_cfg=3.0,
 )
 _HUNYUAN = Recipe(
-    "HunyuanVideo", "musubi-tuner", "shift", 7.0, 32, resolution=512, size_step=16, frames=33, preview_cfg=1.0
+    "HunyuanVideo",
+    "HunyuanVideo",
+    "musubi-tuner",
+    "shift",
+    7.0,
+    resolution=512,
+    size_step=16,
+    frames=33,
+    preview_cfg=1.0,
+)
+_HUNYUAN_I2V = replace(_HUNYUAN, needs_start=True, vision_crop="none")
+_HUNYUAN15 = replace(
+    _HUNYUAN,
+    host_class="HunyuanVideo15",
+    title="HunyuanVideo 1.5",
+    timestep_shift=2.0,
+    options={},
+    patch=1,
+    start=(HostNode("nodes_hunyuan", "HunyuanVideo15ImageToVideo"),),
+    vision_crop="center",
+    preview_cfg=6.0,
 )
 
-RECIPES = {
-    "SD15": replace(_SD, title="SD 1.5", resolution=512, architecture="stable-diffusion-v1"),
-    "SDXL": replace(_SD, title="SDXL", size_step=32, architecture="stable-diffusion-xl-v1-base"),
-    "SD3": Recipe("SD 3.5", "the SD 3 paper", "shift", 3.0, preview_cfg=4.5, preview_scheduler="sgm_uniform"),
-    "Flux": _FLUX,
-    "FluxSchnell": replace(_FLUX, title="Flux.1 Schnell", preview_steps=4, architecture="flux-1-schnell"),
-    "Flux2": Recipe("Flux.2", "musubi-tuner", "flux_shift", rank=32, size_step=16, patch=1),
-    "Chroma": Recipe("Chroma", "sd-scripts", "sigmoid", options={"guidance": 0.0}),
-    "QwenImage": Recipe("Qwen-Image", "musubi-tuner", "shift", 2.2, preview_cfg=2.5),
-    "ZImage": Recipe("Z-Image", "musubi-tuner", "shift", 2.0, 32),
-    "Krea2": Recipe("Krea 2", "musubi-tuner", "shift", 2.5, 32),
-    "Anima": Recipe("Anima", "sd-scripts", "sigmoid"),
-    "WAN21_T2V": replace(_WAN, title="Wan 2.1 or 2.2 14B"),
-    "WAN21_I2V": replace(_WAN, title="Wan 2.1 image-to-video"),
-    "WAN22_T2V": replace(_WAN, title="Wan 2.2 5B", resolution=704, fps=24),
-    "LTXV": _LTX,
-    "LTXAV": replace(_LTX, title="LTX-2", batches=False),
-    "HunyuanVideo": _HUNYUAN,
-    "HunyuanVideo15": replace(_HUNYUAN, title="HunyuanVideo 1.5", timestep_shift=2.0, patch=1, preview_cfg=6.0),
-    "MiniMaxH3": replace(
+RECIPES = (
+    replace(_SD, host_class="SD15", title="SD 1.5", resolution=512, architecture="stable-diffusion-v1"),
+    replace(_SD, host_class="SDXL", title="SDXL", size_step=32, architecture="stable-diffusion-xl-v1-base"),
+    Recipe(
+        "SD3", "SD 3.5", "the SD 3 paper", "shift", 3.0, options={}, preview_cfg=4.5, preview_scheduler="sgm_uniform"
+    ),
+    _FLUX,
+    _few_steps(
+        _FLUX, steps=4, host_class="FluxSchnell", title="Flux.1 Schnell", architecture="flux-1-schnell", tested=False
+    ),
+    _few_steps(
+        _FLUX2,
+        "train on Klein base, whose LoRAs work on it too",
+        4,
+        title="Flux.2 Klein, distilled",
+        file="^(?!.*base).*klein",
+    ),
+    _FLUX2,
+    Recipe("Chroma", "Chroma", "sd-scripts", "sigmoid", options={"guidance": 0.0}),
+    replace(_QWEN, title="Qwen-Image-Edit 2511", file="edit.*2511", edit=(_QWEN_EDIT, _AT_TIME_ZERO)),
+    replace(
+        _QWEN,
+        title="Qwen-Image-Edit",
+        file=r"edit(?!.*2\d\d\d)",
+        edit=(HostNode("nodes_qwen", "TextEncodeQwenImageEdit"),),
+        references=1,
+    ),
+    _QWEN,
+    _few_steps(
+        _Z_IMAGE,
+        "choose ostris/zimage_turbo_training_adapter as training_adapter",
+        title="Z-Image Turbo",
+        file="(?<!de.)turbo",
+    ),
+    _Z_IMAGE,
+    _few_steps(
+        _KREA,
+        "choose ostris/krea2_turbo_training_adapter as training_adapter, or train on Krea 2 Raw",
+        title="Krea 2 Turbo",
+        file="turbo",
+    ),
+    _KREA,
+    Recipe("Anima", "Anima", "sd-scripts", "sigmoid", options={}),
+    replace(
+        _WAN,
+        host_class="WAN21_T2V",
+        title="Wan 2.2 14B image-to-video",
+        config={"in_dim": 36},
+        start=_WAN_START,
+        needs_start=True,
+        boundary=900,
+    ),
+    replace(_WAN, host_class="WAN21_T2V", title="Wan 2.1 and 2.2 14B", boundary=875),
+    replace(
+        _WAN,
+        host_class="WAN21_I2V",
+        title="Wan 2.1 image-to-video",
+        start=_WAN_START,
+        needs_start=True,
+        vision_crop="none",
+    ),
+    replace(
+        _WAN,
+        host_class="WAN22_T2V",
+        title="Wan 2.2 5B",
+        resolution=704,
+        fps=24,
+        start=(HostNode("nodes_wan", "Wan22ImageToVideoLatent"),),
+    ),
+    _LTX,
+    replace(_LTX, host_class="LTXAV", title="LTX-2", batches=False, track=Track((8, None, 16), 25)),
+    replace(
+        _HUNYUAN_I2V,
+        title="HunyuanVideo image-to-video v2",
+        file="image.to.video|i2v",
+        start=_hunyuan_start("v2 (replace)"),
+    ),
+    _HUNYUAN,
+    replace(
+        _HUNYUAN_I2V,
+        host_class="HunyuanVideoI2V",
+        title="HunyuanVideo image-to-video v1",
+        start=_hunyuan_start("v1 (concat)"),
+        tested=False,
+    ),
+    replace(_HUNYUAN15, title="HunyuanVideo 1.5 image-to-video", file="i2v", needs_start=True),
+    _HUNYUAN15,
+    replace(
         GENERAL_FLOW,
+        host_class="MiniMaxH3",
         title="MiniMax H3",
+        options={},
         resolution=512,
         frames=39,
-        frame_step=1,  # Its clips have 17n+5 frames, which the encoder cuts them to.
-        silence=Silence((32, 2), 40),
+        frame_step=17,
+        frame_offset=5,
+        start=(HostNode("nodes_minimax_h3", "MiniMaxH3ImageToVideo"),),
+        track=Track((32, 2, None), 40, required=True),
         preview_cfg=1.0,
     ),
-    "tiny-stock": Recipe("tiny-stock", "measured", "shift", 3.16, 16, 1e-2, resolution=64, preview_cfg=2.0),
-}
-"""By the name of the host's class in `comfy.supported_models`. A subclass is another model."""
+    replace(
+        _FLUX,
+        host_class="tiny-stock",
+        title="tiny-stock",
+        source="measured",
+        timestep_sampling="shift",
+        timestep_shift=3.16,
+        learning_rate=1e-2,
+        rank=16,
+        alpha=16,
+        rate_source="measured",
+        resolution=64,
+        preview_cfg=2.0,
+    ),
+)
+"""The first row that fits counts."""
 
 ATTACHMENT = "framekiln_recipe"
-"""A MODEL may name its row in this attachment."""
+"""A MODEL may name its class in this attachment."""
+
+_DISTILLED_FILE = re.compile(r"(?<!de.)(?<!de)(?<!cfg.)(turbo|distill|lightning|schnell)", re.I)
+
+
+def recipe_for(host_class: str, file: str, config: Mapping[str, Any], flow: bool) -> Recipe:
+    fitting = (
+        row
+        for row in RECIPES
+        if row.host_class == host_class
+        and re.search(row.file, file, re.I)
+        and all(config.get(name) == value for name, value in row.config.items())
+    )
+    recipe = next(fitting, GENERAL_FLOW if flow else GENERAL_DIFFUSION)
+    return _few_steps(recipe) if _DISTILLED_FILE.search(file) and not recipe.distilled else recipe

@@ -15,10 +15,12 @@ from .backward.tape import Tape
 from .backward.thawing import thawed_weights
 from .model import StockModel
 from .structure import blocks
+from .training_adapter import Branches, attached
 
 
 class Session:
-    def __init__(self, stock: StockModel, adapter: Adapter, checkpointing: bool) -> None:
+    def __init__(self, stock: StockModel, adapter: Adapter, checkpointing: bool, branches: Branches) -> None:
+        """`branches` are the training adapter's."""
         self.patcher = _training_clone(stock)
         self.net = self.patcher.model.diffusion_model
         self.blocks = [block for _, block in blocks(self.net)]
@@ -26,6 +28,8 @@ class Session:
         self.reserved = 0
         """Bytes of the device that the host keeps free of weights."""
         self._adapter = adapter
+        self._branches = branches
+        self._dtype = stock.dtype
         self._casts = WeightCasts()
         self.tape = Tape(self.patcher.load_device, self._casts.refetch)
         self._changes: ExitStack | None = None
@@ -50,8 +54,9 @@ class Session:
             return
         self.pause()
         self.reserved = max(reserve, self.reserved)
+        branches = self._dtype.itemsize * sum(factor.numel() for pair in self._branches.values() for factor in pair)
         with torch.inference_mode():
-            comfy.model_management.load_models_gpu([self.patcher], memory_required=self.reserved)
+            comfy.model_management.load_models_gpu([self.patcher], memory_required=self.reserved + branches)
         with ExitStack() as changes:
             changes.callback(self.patcher.cleanup)
             self.patcher.pre_run()
@@ -59,6 +64,7 @@ class Session:
             changes.enter_context(self._casts.installed())
             changes.enter_context(self._frozen_below_bypass_loras())
             changes.enter_context(thawed_weights(self.net))
+            changes.enter_context(attached(self._branches, self.net, self.patcher.load_device, self._dtype))
             changes.enter_context(self._adapter.attached(self.net))
             if self.checkpointing:
                 changes.enter_context(self.tape.checkpoints(self.blocks))
@@ -96,7 +102,9 @@ def _training_clone(stock: StockModel) -> Any:
             f"The loader of {stock.name} does not let ComfyUI load it again for training: "
             "use Load Diffusion Model or Load Checkpoint, or start ComfyUI with --disable-dynamic-vram."
         )
-    comfy.model_management.unload_model_and_clones(stock.patcher)
+    for expert in (stock, stock.partner):
+        if expert:
+            comfy.model_management.unload_model_and_clones(expert.patcher)
     patcher = stock.patcher.clone(disable_dynamic=True)
     compiled = [name for name, value in patcher.object_patches.items() if hasattr(value, "_orig_mod")]
     for name in compiled:

@@ -36,8 +36,8 @@ def blocks(net: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
             yield from blocks(child, f"{prefix}{name}.")
 
 
-def adaptable_layers(net: nn.Module) -> list[Layer]:
-    """Those of the main stacks. Modulation is trained only where it is named."""
+def adaptable_layers(net: nn.Module, usual: str = "") -> list[Layer]:
+    """Those of the main stacks. Modulation, and what the pattern `usual` misses, is trained only where it is named."""
     inside = [(prefix, list(linear_layers(block, prefix))) for prefix, block in blocks(net)]
     main = [(prefix, found) for prefix, found in inside if found and not _SIDE_STACK.search(prefix)]
     layers = []
@@ -45,5 +45,6 @@ def adaptable_layers(net: nn.Module) -> list[Layer]:
         for path, layer in found:
             kind = _INNER_BLOCK.sub("", flat(path.removeprefix(f"{prefix}.")))
             shape = layer.out_features, layer.in_features
-            layers.append(Layer(path, flat(path), number, kind, shape, default=not _MODULATION.search(kind)))
+            default = bool(re.search(usual, kind)) and not _MODULATION.search(kind)
+            layers.append(Layer(path, flat(path), number, kind, shape, default=default))
     return layers

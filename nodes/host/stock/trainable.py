@@ -1,5 +1,6 @@
 """`Trainable` over the user's MODEL, CLIP and VAE."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -13,24 +14,25 @@ import torch
 from ....core.devices import dtype_name
 from ....core.errors import KilnError
 from ....core.progress import Progress
-from ....core.report import Report
+from ....core.report import Report, escaped
 from ....core.settings.model import Defaults
 from ....core.settings.request import Request
 from ....core.settings.workload import Workload
 from ....core.train.adapter.adapter import Adapter
 from ....core.train.adapter.layers import Layer, block_count
+from ....core.weights.checkpoint import Checkpoint
 from ....core.weights.lora import Lora, Site, read_lora
 from ....core.weights.naming import WeightSlice
+from . import preview
 from .encoders import StockEncoders
 from .formats import quantization
 from .identity import identity
-from .merging import merge_noise
 from .model import StockModel
 from .network import StockNetwork
+from .review import cautions, describe
 from .session import Session
 from .structure import adaptable_layers, linear_layers
-
-_NOTICEABLE_NOISE = 0.1
+from .training_adapter import Branches, read_branches
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class StockTrainable:
             cfg=recipe.preview_cfg,
             shift=1.0,  # Previews take the MODEL's own.
             rank=recipe.rank,
+            alpha=None if recipe.alpha == recipe.rank else recipe.alpha,  # None follows another rank too.
             learning_rate=recipe.learning_rate,
             timestep_shift=recipe.timestep_shift,
             fps=media.fps,
@@ -79,11 +82,18 @@ class StockTrainable:
         self.stock.check()
         if not self.layers():
             raise KilnError(f"{self.name} has no blocks with linear layers for a LoRA to adapt: choose another model.")
+        _ = self._branches
+
+    @cached_property
+    def _branches(self) -> Branches:
+        file = self.stock.training_adapter
+        return read_branches(file, self.stock.patcher.model, self.name) if file else {}
 
     def identity(self) -> dict[str, str]:
         formats = {quantization(layer) for _, layer in linear_layers(self.stock.net)}
+        adapters = [Checkpoint.open(file).digest] if (file := self.stock.training_adapter) else []
         return {
-            "identity": identity(self.stock.patcher, self.stock.prediction),
+            "identity": identity(self.stock.patcher, self.stock.prediction, *adapters),
             "quantization": " and ".join(sorted(filter(None, formats))) or "off",
             "precision": dtype_name(self.stock.dtype),
         }
@@ -93,7 +103,7 @@ class StockTrainable:
 
     @cached_property
     def _layers(self) -> list[Layer]:
-        return adaptable_layers(self.stock.net)
+        return adaptable_layers(self.stock.net, self.stock.recipe.layers)
 
     def read_lora(self, path: Path) -> Lora:
         """Under any of the kohya-style names that the stock loader knows a whole layer by."""
@@ -112,35 +122,18 @@ class StockTrainable:
         return self, workload
 
     def encode_preview(self, request: Request, progress: Progress) -> Any:
-        return [self.encoders.prompt(text) for text in (request.prompt, request.negative)]
+        return preview.encode(self.encoders, request)
 
     @contextmanager
     def load(self, adapter: Adapter, checkpointing: bool, progress: Progress, report: Report) -> Iterator[StockNetwork]:
         progress("Loading the model", 0, 1)
-        with closing(Session(self.stock, adapter, checkpointing)) as session:
+        for caution in cautions(self.stock):  # The report comes only when the hours are spent.
+            logging.warning("Framekiln: %s", escaped(caution))
+        with closing(Session(self.stock, adapter, checkpointing, self._branches)) as session:
             if patches := session.sampling_patches():
                 report.not_engaged[f"the MODEL's patches ({', '.join(patches)})"] = "they apply to previews only"
             session.open()
             yield StockNetwork(self.encoders, adapter, session, report)
 
     def review(self, lora: Path, report: Report) -> None:
-        stock = self.stock
-        formats = self.identity()["quantization"]
-        weights = "" if formats == "off" else f", with its weights kept in {formats}"
-        report.engaged["model"] = f"{stock.name}, trained on its own {stock.prediction} objective{weights}"
-        if stock.has_recipe:
-            report.engaged["recipe"] = stock.title
-        else:
-            report.note(f"{stock.title} has no recipe of its own, so the general one gave the defaults.")
-        if stock.patcher.patches or stock.patcher.injections:
-            report.note(
-                "The MODEL already had LoRAs or merges, which the new LoRA does not contain: use them together."
-            )
-        if formats == "off":
-            return
-        noise = merge_noise(stock.with_lora(lora), [layer.path for layer in self.layers()])
-        if noise > _NOTICEABLE_NOISE:
-            report.note(
-                f"Load LoRA merges this LoRA into the {formats} weights, and adds rounding noise of {noise:.0%} of "
-                "its change to them. The previews include that. Load LoRA (Bypass, Model Only) applies it exactly."
-            )
+        describe(self.stock, self.identity()["quantization"], lora, [layer.path for layer in self.layers()], report)

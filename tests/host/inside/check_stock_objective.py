@@ -140,4 +140,6 @@ def test_a_conditioning_comes_back_from_the_cache_as_it_was():
 
 def test_every_recipe_names_a_class_of_the_host():
     known = {kind.__name__ for kind in comfy.supported_models.models}
-    assert recipes.RECIPES.keys() - known <= {"tiny-stock", "MiniMaxH3"}, "the latter came with 0.30"
+    assert {row.host_class for row in recipes.RECIPES} - known <= {"tiny-stock", "MiniMaxH3"}, (
+        "the latter came with 0.30"
+    )

@@ -1,0 +1,38 @@
+"""Two experts, as Wan 2.2 has: one after the other, each in a run folder of its own and on its own noise levels."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ....core.errors import KilnError
+from ....core.settings.train import TrainSettings
+from ..folders import EXPERT_SUFFIXES
+from .model import Partner, StockModel
+from .trainable import StockTrainable
+
+if TYPE_CHECKING:
+    from ....core.pipeline.training import Trained
+
+Train = Callable[[StockTrainable, TrainSettings, str], "Trained"]
+"""The last argument is a suffix for the run's name."""
+
+
+def train_experts(pair: StockTrainable, settings: TrainSettings, train: Train) -> list["Trained"]:
+    """High noise first. Previews go through both, and so the second's show the first's finished LoRA."""
+    stock = pair.stock
+    stock.check()
+    if settings.start_from:
+        raise KilnError("start_from names one file, but there are two experts: apply each LoRA with Load LoRA instead.")
+    boundary = stock.boundary or stock.recipe.boundary
+    high, low = (replace(stock, patcher=patcher, low_noise=None) for patcher in (stock.patcher, stock.low_noise))
+    above = replace(settings, cut_below=max(settings.cut_below, boundary))
+    below = replace(settings, cut_above=min(settings.cut_above, boundary))
+
+    def trainable(expert: StockModel, other: StockModel, high_noise: bool) -> StockTrainable:
+        partner = Partner(other.patcher, boundary / 1000, goes_first=not high_noise)
+        return StockTrainable(replace(pair.encoders, stock=replace(expert, partner=partner)))
+
+    trainable(low, high, False).check()
+    first = train(trainable(high, low, True), above, EXPERT_SUFFIXES[0])
+    second = train(trainable(low, high.with_lora(first.run.lora), False), below, EXPERT_SUFFIXES[1])
+    return [first, second]
