@@ -29,7 +29,7 @@ class Encoded(NamedTuple):
 
 def encode(encoders: StockEncoders, request: Request) -> Encoded:
     assert request.frames and request.height and request.width
-    start = request.start_image and _pixels(request.start_image)
+    start = _pixels(request.start_image) if request.start_image else None
     given = Given(request.frames, request.height, request.width, start, tuple(map(_pixels, request.references)))
     (positive, latent), (negative, _) = (
         encoders.conditioned(text, given) for text in (request.prompt, request.negative)

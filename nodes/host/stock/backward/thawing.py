@@ -26,10 +26,10 @@ def _alias(tensor: Tensor) -> Tensor:
 def thawed_weights(net: nn.Module) -> Iterator[None]:
     """The network holds aliases that need no gradient, and afterwards its very own tensors again."""
     swapped: list[tuple[dict[str, Any], str, Tensor]] = []
-    holder: dict[str, Any]
     try:
         for module in net.modules():
-            for holder in (module._parameters, module._buffers, vars(module)):
+            holders: tuple[dict[str, Any], ...] = module._parameters, module._buffers, vars(module)
+            for holder in holders:
                 for name, tensor in list(holder.items()):
                     if tensor is not None and is_plain(tensor) and (tensor.is_inference() or tensor.requires_grad):
                         swapped.append((holder, name, tensor))
