@@ -5,6 +5,6 @@ WEB_DIRECTORY = "web"
 
 async def comfy_entrypoint() -> object:
     """Called by ComfyUI. The import is local so that pip and pytest can load this file without the host."""
-    from .nodes import FramekilnExtension
+    from .nodes.extension import FramekilnExtension
 
     return FramekilnExtension()

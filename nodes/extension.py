@@ -1,0 +1,38 @@
+"""What ComfyUI registers. Nodes import the heavy parts of `core` only when they run, so all register in a bare one."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .accelerate import Accelerate, SaveQuantized
+from .dataset import BuildCache, CheckCache, Dataset
+from .loading import ApplyLora, LoadModel, LoadModelFolder
+from .lora_from_folder import LoraFromFolder
+from .sampling import Sampler
+from .step_cache import MagCache
+from .stock import CacheFromGraph, LoadTinyStock, UseStockModel
+from .training import TrainLora
+from .world import CameraPath, WorldSampler
+
+NODES = [
+    LoraFromFolder,
+    UseStockModel,
+    CacheFromGraph,
+    LoadTinyStock,
+    LoadModel,
+    LoadModelFolder,
+    Dataset,
+    BuildCache,
+    CheckCache,
+    TrainLora,
+    ApplyLora,
+    Accelerate,
+    MagCache,
+    Sampler,
+    SaveQuantized,
+    CameraPath,
+    WorldSampler,
+]
+
+
+class FramekilnExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return list(NODES)
