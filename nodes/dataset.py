@@ -31,7 +31,8 @@ from .models import is_stock, training_job
 
 ADVANCED_DATASET_INPUTS = (
     *("batch_size", "frame_extraction", "frame_stride", "frame_sample", "allow_uncaptioned", "shuffle_tags"),
-    *("keep_tags", "tag_dropout", "caption_variants", "flip", "alpha_mask", "validation_split"),
+    *("keep_tags", "tag_dropout", "caption_variants", "flip", "alpha_mask", "validation_split", "seed"),
+    "class_word",
 )
 DATASET_HELP = "A folder or a dataset config under ComfyUI's datasets or input folder, by name or full path."
 
@@ -89,7 +90,6 @@ class Dataset(io.ComfyNode):
                 *(setting_input(DatasetOptions, name) for name in ("resolution", "frames", "trigger_word")),
                 KilnModel.Input("model", optional=True, tooltip="Lets this preview use the model's own sizes."),
                 *advanced_inputs(DatasetOptions, *ADVANCED_DATASET_INPUTS),
-                *advanced_inputs(DatasetOptions, "seed"),
             ],
             outputs=[
                 KilnDataset.Output(display_name="dataset"),

@@ -42,7 +42,6 @@ class LoraFromFolder(io.ComfyNode):
                 choice("task", [_AUTO, *TASKS], "auto trains image-to-video on the models that are made for it."),
                 *advanced_inputs(TrainSettings, "rank", "learning_rate"),
                 *advanced_inputs(DatasetOptions, "resolution", "frames", *dataset.ADVANCED_DATASET_INPUTS),
-                *advanced_inputs(DatasetOptions, "seed"),
                 *runs.advanced_training_inputs(),
             ],
             hidden=[io.Hidden.unique_id],

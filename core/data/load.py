@@ -40,6 +40,7 @@ def load_dataset(
     scanner, notes = Scanner(roots, progress), Notes(base_folder(source))
     parts = [(subset, rules_for(subset, options, spec, notes)) for subset in discover(source, scanner, notes)]
     _check_epoch(sum(_expected_samples(subset, rules) for subset, rules in parts), source)
+    _check_class_word(parts, options, notes)
 
     memo = ProbeCache(memo_dir, source)
     try:
@@ -123,6 +124,19 @@ def _expected_samples(subset: Subset, rules: Rules) -> int:
     """Known before any file is read. Regularisation pictures are cut to size later, and a clip may give more."""
     share = 0 if rules.settings["is_reg"] else 1 - rules.settings["validation_split"]
     return int(len(subset.entries) * rules.settings["num_repeats"] * share)
+
+
+def _check_class_word(parts: Sequence[tuple[Subset, Rules]], options: DatasetOptions, notes: Notes) -> None:
+    """A config's class word is only warned of, as the rest of that config can be trained on."""
+    preserved = [(subset, rules.captions.trigger) for subset, rules in parts if rules.captions.class_word]
+    if options.class_word.strip() and preserved and not any(trigger for _, trigger in preserved):
+        raise KilnError(
+            f"The class word for {options.source} takes the place of a trigger word, and none is set: "
+            "give a trigger_word, or leave class_word empty."
+        )
+    for subset, trigger in preserved:
+        if not trigger:
+            notes.name("No trigger word for the class word to replace, so no output preservation in", subset.name)
 
 
 def _check_epoch(samples: int, source: Path) -> None:

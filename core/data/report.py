@@ -25,6 +25,7 @@ from .types import Dataset, Item, Skipped
 
 _MAX_ROWS = 200
 _MAX_ALIKE = 3
+_MAX_EXAMPLE_LENGTH = 80
 _MAX_WARNING_LENGTH = 2000
 _FULL_LIST = "`framekiln dataset --json` lists all"
 
@@ -41,6 +42,9 @@ def describe(dataset: Dataset) -> str:
         lines.append(f"Held out for validation: {counted(held_out, 'item')}.")
     if regularisation := sum(item.regularisation for item in items):
         lines.append(f"Regularisation: {counted(regularisation, 'item')}.")
+    if preserved := [item.class_variants[0] for item in training if item.class_variants]:
+        example = one_line(preserved[0][:_MAX_EXAMPLE_LENGTH])
+        lines.append(f'Output preservation: {counted(len(preserved), "item")}, with captions such as "{example}".')
 
     buckets = [
         f"{shape_label(row['bucket'], row['frames'])}: "
@@ -78,6 +82,7 @@ def as_json(dataset: Dataset, exported: Sequence[Path] | None = None) -> dict[st
             "bucket": list(item.bucket),
             "caption": item.caption,
             "variants": list(item.variants),
+            "class_variants": list(item.class_variants),
             "start": item.start,
             "frames": item.frames,
             "repeats": item.repeats,

@@ -58,3 +58,8 @@ class DatasetOptions:
     alpha_mask: bool = setting(False, "Weight the loss by each picture's alpha.")
     validation_split: float = setting(0.0, "The share held out for a validation loss.", 0, 0.9)
     seed: int = setting(0, "For caption variants and the split.", 0, 2**31, public="dataset_seed")
+    class_word: str = setting(
+        "",
+        "Turns output preservation on: with this word, such as dog, in the trigger word's place, "
+        "the LoRA is held to what the base model gives.",
+    )

@@ -69,13 +69,15 @@ class ItemMaker:
         placement = self._place(size)
         mask = self._mask(entry, probe)
         text, rule, remarks = self._caption(entry)
+        variants = captions.variants(text, rule)
         item = Item(
             path=Path(path),
             digest=probe.digest,
             size=size,
             bucket=placement.bucket,
             caption=captions.compose(text, rule),
-            variants=captions.variants(text, rule),
+            variants=variants,
+            class_variants=captions.with_class_word(variants, rule),
             repeats=entry.repeats or settings["num_repeats"],
             batch_size=settings["batch_size"],
             group=self._subset.group,

@@ -4,6 +4,7 @@ import math
 import random
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..batches import shuffled
@@ -35,6 +36,7 @@ class CaptionRule:
     secondary_separator: str = ""
     variants: int = 8
     seed: int = 0
+    class_word: str = ""
 
     @property
     def chooses_line(self) -> bool:
@@ -65,6 +67,13 @@ def variants(text: str, rule: CaptionRule) -> tuple[str, ...]:
     # A caption that came up more often stays more likely.
     common = math.gcd(*drawn.values())
     return tuple(caption for caption, count in drawn.items() for _ in range(count // common))
+
+
+def with_class_word(captions: Sequence[str], rule: CaptionRule) -> tuple[str, ...]:
+    """Each finished caption with the class word for the trigger word. None at all unless the rule has both."""
+    if not (rule.trigger and rule.class_word):
+        return ()
+    return tuple(_whole_word(rule.trigger).sub(lambda _: rule.class_word, caption) for caption in captions)
 
 
 def choices(text: str) -> list[str]:
@@ -125,7 +134,7 @@ def _finish(text: str, rule: CaptionRule, rng: random.Random | None) -> str:
         text = ", ".join(head + loose + tail)
     if rule.secondary_separator:
         text = text.replace(rule.secondary_separator, rule.separator)
-    if not rule.trigger or _leads(rule.trigger, text) or (not lifted and _mentions(rule.trigger, text)):
+    if not rule.trigger or _leads(rule.trigger, text) or (not lifted and mentions(rule.trigger, text)):
         return text
     return f"{rule.trigger}, {text}" if text else rule.trigger
 
@@ -153,6 +162,10 @@ def _leads(trigger: str, text: str) -> bool:
     return text.startswith(trigger) and text[len(trigger) : len(trigger) + 1] in ("", ",", ".", " ", "\n")
 
 
-def _mentions(trigger: str, text: str) -> bool:
+def mentions(trigger: str, text: str) -> bool:
     """Whether `text` has `trigger` anywhere as a whole word."""
-    return trigger in text and bool(re.search(f"(?<!{_WORD_PART}){re.escape(trigger)}(?!{_WORD_PART})", text))
+    return trigger in text and bool(_whole_word(trigger).search(text))
+
+
+def _whole_word(word: str) -> re.Pattern[str]:
+    return re.compile(f"(?<!{_WORD_PART}){re.escape(word)}(?!{_WORD_PART})")

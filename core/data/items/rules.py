@@ -14,7 +14,7 @@ from ..notes import Notes
 from ..sources.schema import DEFAULTS, KEYS, whole
 from ..sources.subsets import Subset
 from .buckets import BucketRule
-from .captions import CaptionRule, unescaped
+from .captions import CaptionRule, mentions, unescaped
 from .frames import WindowRule
 
 _OPTION_KEYS = {
@@ -35,6 +35,7 @@ _OTHER_OPTIONS = {
     "frames": whole(1, MAX_WINDOW_FRAMES),
     "caption_variants": whole(1, MAX_VARIANTS),
     "trigger_word": KEYS["caption_prefix"].parse,
+    "class_word": KEYS["caption_prefix"].parse,
 }
 _MUSUBI_RESOLUTION = (960, 544)
 
@@ -87,15 +88,17 @@ def rules_for(subset: Subset, options: DatasetOptions, spec: MediaSpec, notes: N
 
 
 def _caption_rule(settings: Mapping[str, Any], options: DatasetOptions, notes: Notes) -> CaptionRule:
-    asked, own = (
-        unescaped(printable(word)).strip().strip(",").strip()
-        for word in (options.trigger_word, settings["trigger_word"])
-    )
-    if own and asked and own != asked:
-        notes.warn(f"The config's trigger word {own!r} is used instead of {asked!r}: remove it there to change that.")
+    trigger = _word("trigger word", options.trigger_word, settings["trigger_word"], notes)
+    class_word = _word("class word", options.class_word, settings["class_word"], notes)
+    if trigger and mentions(trigger, class_word):
+        raise KilnError(
+            f"The class word {class_word[:60]!r} for {options.source} holds the trigger word, so the LoRA would be "
+            "kept from learning it: give the kind of thing alone, such as dog."
+        )
     return CaptionRule(
         # Regularisation pictures show the class without the concept.
-        trigger="" if settings["is_reg"] else own or asked,
+        trigger="" if settings["is_reg"] else trigger,
+        class_word="" if settings["is_reg"] else class_word,
         prefix=settings["caption_prefix"] or "",
         suffix=settings["caption_suffix"] or "",
         shuffle=settings["shuffle_caption"],
@@ -108,6 +111,13 @@ def _caption_rule(settings: Mapping[str, Any], options: DatasetOptions, notes: N
         variants=options.caption_variants,
         seed=options.seed,
     )
+
+
+def _word(what: str, option: str, config: str, notes: Notes) -> str:
+    asked, own = (unescaped(printable(word)).strip().strip(",").strip() for word in (option, config))
+    if own and asked and own != asked:
+        notes.warn(f"The config's {what} {own!r} is used instead of {asked!r}: remove it there to change that.")
+    return own or asked
 
 
 def _window_rule(settings: Mapping[str, Any], spec: MediaSpec, notes: Notes) -> WindowRule:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...errors import KilnError
 from ..limits import MAX_SUBSETS
 from ..notes import Notes
-from .schema import KEYS, MUSUBI_SOURCES, SD_SOURCES, key_named
+from .schema import KEYS, MUSUBI_SOURCES, PRESERVATION_ADVICE, SD_SOURCES, key_named
 from .subsets import Dialect
 
 _SECTIONS = ("general", "datasets", "subsets")
@@ -90,7 +90,12 @@ class _TableReader:
                 raise KilnError(
                     f"{self._path} has {name} = {reprlib.repr(value)} in {label}: make it {error}."
                 ) from None
-            if key.ignored and value != key.default:
+            if name == "custom_attributes" and isinstance(value, dict) and value.get("diff_output_preservation"):
+                self._notes.warn(
+                    "custom_attributes is ignored, so diff_output_preservation's pictures are trained on as they "
+                    f"are: {PRESERVATION_ADVICE}."
+                )
+            elif key.ignored and value != key.default:
                 self._notes.warn(f"{name} is ignored: {key.ignored}.")
         return values
 

@@ -113,6 +113,8 @@ _CACHED_PIXELS = "latents are cached, so pixels cannot change from step to step"
 _CACHED_TEXT = "text is cached, so captions cannot grow during training"
 _OTHER_MODELS = "it is for other models"
 
+PRESERVATION_ADVICE = "give a trigger word and a class_word for output preservation"
+
 SD_SOURCES = ("image_dir", "metadata_file")
 MUSUBI_SOURCES = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
 
@@ -169,7 +171,7 @@ KEYS: dict[str, Key] = {
 _OTHER_MODEL_KEY = _ignored(None, _OTHER_MODELS)
 
 # Settings that only other trainers' configs give.
-_TRANSLATED = {"trigger_word": "", "default_caption": "", "loss_weight": 1.0, "longest_window": False}
+_TRANSLATED = {"trigger_word": "", "class_word": "", "default_caption": "", "loss_weight": 1.0, "longest_window": False}
 
 DEFAULTS = {name: key.default for name, key in KEYS.items()} | _TRANSLATED
 

@@ -5,7 +5,7 @@ from typing import Any
 from ....errors import KilnError
 from ...limits import MAX_WINDOW_FRAMES
 from ...notes import Notes
-from ..schema import KEYS, flag, text, whole
+from ..schema import KEYS, PRESERVATION_ADVICE, flag, text, whole
 from .concepts import Concept
 from .table import Table, several
 
@@ -30,7 +30,13 @@ def concepts(job: Table, notes: Notes) -> list[Concept]:
     if len(training) > 1:
         raise KilnError(f"{job.path} is an ai-toolkit job of {len(training)} trainings: keep one process in it.")
     [(process, datasets)] = training
-    shared = process.table("train").settings(batch_size="batch_size")
+    train = process.table("train")
+    shared = train.settings(batch_size="batch_size")
+    if train.peek("diff_output_preservation") is True:
+        train.get("diff_output_preservation", flag)
+        shared["class_word"] = train.get("diff_output_preservation_class", text, "")
+        if not shared["class_word"].strip():
+            notes.warn(f"diff_output_preservation has no diff_output_preservation_class: {PRESERVATION_ADVICE}.")
     if trigger := process.get("trigger_word", text):
         shared["trigger_word"] = trigger
     return [_concept(dataset, shared) for dataset in datasets]

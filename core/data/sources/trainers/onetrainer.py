@@ -6,7 +6,7 @@ from ....errors import KilnError
 from ...limits import MAX_EPOCH_SAMPLES, MAX_WINDOW_FRAMES
 from ...notes import Notes
 from ..metadata import holds_caption
-from ..schema import KEYS, flag, number, one_of, text, whole
+from ..schema import KEYS, PRESERVATION_ADVICE, flag, number, one_of, text, whole
 from .concepts import Concept
 from .table import Table, several
 
@@ -83,7 +83,8 @@ def _concept(table: Table, top: Table, notes: Notes) -> Concept:
         concept.group = 1
         return concept
     if kind == "prior_prediction":
-        notes.name("Prior prediction is not supported, so this concept serves for regularisation", concept.name or path)
+        problem = "Prior prediction is not supported, so this concept serves for regularisation"
+        notes.name(f"{problem}; {PRESERVATION_ADVICE}", concept.name or path)
         settings["is_reg"] = True
     amount = number(0, MAX_EPOCH_SAMPLES)
     concept.repeats = table.get("balancing", amount, table.get("repeats", amount, 1))
