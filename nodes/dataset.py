@@ -1,10 +1,12 @@
 """Dataset, Build Cache and Check Cache."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
 
+from ..core.data.limits import MAX_REFERENCES
 from ..core.errors import KilnError
 from ..core.report import printable
 from ..core.requirements import MEDIA
@@ -32,8 +34,9 @@ from .models import is_stock, training_job
 ADVANCED_DATASET_INPUTS = (
     *("batch_size", "frame_extraction", "frame_stride", "frame_sample", "allow_uncaptioned", "shuffle_tags"),
     *("keep_tags", "tag_dropout", "caption_variants", "flip", "alpha_mask", "validation_split", "seed"),
-    "class_word",
+    *("class_word", "reference_folders"),
 )
+_STAND_IN = MediaSpec(1024, video=True)
 DATASET_HELP = "A folder or a dataset config under ComfyUI's datasets or input folder, by name or full path."
 
 
@@ -63,15 +66,23 @@ def read_dataset(options: DatasetOptions, spec: MediaSpec, bar: Bar) -> Any:
     return load_dataset(options, spec, roots=folders.data_roots(), memo_dir=memo, progress=bar)
 
 
-def dataset_fingerprint(source: str | None) -> Any:
+def read_without_model(options: DatasetOptions, bar: Bar) -> tuple[Any, str]:
+    """What is wrong with the references is only told, as the model may turn out to take none."""
+    try:
+        return read_dataset(options, replace(_STAND_IN, references=MAX_REFERENCES), bar), ""
+    except KilnError as error:
+        return read_dataset(options, _STAND_IN, bar), f"\nA model that takes references would stop here: {error}"
+
+
+def dataset_fingerprint(source: str | None, reference_folders: str | None = "") -> Any:
     """The host withholds a linked input from a fingerprint. NaN then makes it run the node every time."""
-    if source is None:
+    if source is None or reference_folders is None:
         return float("nan")
     try:
         with job(*MEDIA):
             from ..core.data.load import fingerprint
 
-            return fingerprint(folders.data_path(source), folders.data_roots())
+            return fingerprint(folders.data_path(source), folders.data_roots(), reference_folders)
     except KilnError as error:
         return str(error)
 
@@ -100,7 +111,7 @@ class Dataset(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, source: str | None = None, **others: Any) -> Any:
-        return dataset_fingerprint(source)
+        return dataset_fingerprint(source, others.get("reference_folders", ""))
 
     @classmethod
     def execute(cls, source: str, model: Any = None, **inputs: Any) -> io.NodeOutput:
@@ -111,8 +122,8 @@ class Dataset(io.ComfyNode):
             if model and not is_stock(model):
                 model.family.require_training()
             options = DatasetOptions(folders.data_path(source), **take_settings(inputs, DatasetOptions))
-            dataset = read_dataset(options, model.media if model else MediaSpec(1024, video=True), bar)
-            sheet, report = to_tensor([contact_sheet(dataset, progress=bar)]), describe(dataset)
+            dataset, note = (read_dataset(options, model.media, bar), "") if model else read_without_model(options, bar)
+            sheet, report = to_tensor([contact_sheet(dataset, progress=bar)]), describe(dataset) + note
         if model is None and options.resolution is None:
             report += "\nNo model is connected, so this shows stand-in sizes; Build Cache uses the model's own."
         return io.NodeOutput(dataset, sheet, printable(report), ui=shown(report, sheet))

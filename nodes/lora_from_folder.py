@@ -57,7 +57,8 @@ class LoraFromFolder(io.ComfyNode):
     def fingerprint_inputs(
         cls, folder: str | None = None, run_name: str | None = None, start_from: str | None = None, **others: Any
     ) -> Any:
-        parts = [dataset.dataset_fingerprint(folder), runs.run_fingerprint(run_name, start_from)]
+        data = dataset.dataset_fingerprint(folder, others.get("reference_folders", ""))
+        parts = [data, runs.run_fingerprint(run_name, start_from)]
         return next((part for part in parts if isinstance(part, float)), parts)  # NaN must not hide in a list.
 
     @classmethod

@@ -12,15 +12,16 @@ from PIL import Image
 from torch import Tensor
 
 from ..data.batches import plan_batches
+from ..data.pixels import reference_items
 from ..errors import KilnError
 from ..media.charts import labelled_rows, to_image
 from ..progress import Progress, silent
 from ..report import Report
 from .batch import BatchReader
 from .encoders import Encoders, Tensors
-from .index import Cache
+from .index import Cache, CacheEntry
 from .pending import PendingEntry
-from .pixels import item_pixels
+from .pixels import given_pictures, item_pixels
 from .store import Store
 
 STAGES = ("latents", "text", "batch")
@@ -47,7 +48,7 @@ class CheckResult:
 class Verdict:
     stages: dict[str, CheckResult]
     sheet: Image.Image
-    """Decoded latents under their sources."""
+    """Decoded latents under their sources, each of which follows its references."""
 
     @property
     def passed(self) -> bool:
@@ -75,7 +76,11 @@ def check_cache(
     for name, stage in results.items():
         if not stage.skipped:
             checks[name](stage)
-    rows = [("Source", checker.sources), ("Decoded from the cache", checker.decoded)]
+    paired = any(entry.item.references for entry in cache.entries)
+    rows = [
+        ("Source, after its references" if paired else "Source", checker.sources),
+        ("Decoded from the cache", checker.decoded),
+    ]
     return Verdict(results, labelled_rows(rows, 192) if checker.sources else Image.new("RGB", (64, 64), "white"))
 
 
@@ -105,6 +110,7 @@ class _Checker:
                     stage.facts.append(f"{name} is one flat shade.")
                 if self._compare(stage, name, self.cache.store.read(entry.latents[0]), encode(pixels)):
                     comparable.append(entry)
+        self._references(stage, [entry for entry in sound if entry.item.references and entry.starts])
         scores = []
         with self.encoders.decoder(self.progress) as decode:
             for done, entry in enumerate(comparable):
@@ -112,12 +118,25 @@ class _Checker:
                 decoded = decode(self.cache.store.read(entry.latents[0])["latent"])
                 source = item_pixels(entry.item, False)[: len(decoded)] / 255
                 scores.append(-10 * (decoded[: len(source)] - source).square().mean().clamp_min(1e-10).log10().item())
+                for reference in reference_items(entry.item):
+                    self.sources.append(shown := to_image(item_pixels(reference, False)[0] / 255))
+                    self.decoded.append(Image.new("RGB", shown.size, "white"))
                 self.sources.append(to_image(source[len(source) // 2]))
                 self.decoded.append(to_image(decoded[len(source) // 2].nan_to_num()))
         if scores:
             stage.facts.append(
                 f"{len(scores)} decoded, at {min(scores):.1f} to {max(scores):.1f} dB PSNR to their sources."
             )
+
+    def _references(self, stage: CheckResult, pairs: Sequence[CacheEntry]) -> None:
+        """Those that the text encoder sees are in the text entries, and are compared there."""
+        if not pairs:
+            return
+        with self.encoders.encoder("start", self.progress, Report()) as encode:
+            for entry in _spread(pairs):
+                fresh = encode(given_pictures(entry.item, False, self.cache.settings.start_frames))
+                self._compare(stage, entry.item.path.name, self.cache.store.read(entry.starts[0]), fresh)
+        stage.facts.append(f"The references of {min(SAMPLES, len(pairs))} were encoded again and compared.")
 
     def text(self, stage: CheckResult) -> None:
         texts = {self.cache.empty_text: PendingEntry(self.cache.empty_text, None)}

@@ -1,6 +1,7 @@
 """Loading a dataset, and telling cheaply whether it has changed."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from .items.builder import Contents, ItemMaker
 from .items.probe_cache import ProbeCache
 from .items.rules import Rules, option_settings, rules_for
 from .limits import MAX_CAPTION_BYTES, MAX_EPOCH_SAMPLES, MAX_ITEMS
-from .notes import NOT_NEEDED, OURS, Notes, base_folder, count_reasons, short_name
+from .notes import NOT_NEEDED, OURS, UNUSED_REFERENCE, Notes, base_folder, count_reasons, counted, short_name
 from .sources.entries import discover
 from .sources.scan import File, Scanner
 from .sources.subsets import Subset
@@ -38,7 +39,8 @@ def load_dataset(
     option_settings(options)
     source = roots.check(options.source)
     scanner, notes = Scanner(roots, progress), Notes(base_folder(source))
-    parts = [(subset, rules_for(subset, options, spec, notes)) for subset in discover(source, scanner, notes)]
+    subsets = discover(source, scanner, notes, spec.references > 0, options.reference_folders)
+    parts = [(subset, rules_for(subset, options, spec, notes)) for subset in subsets]
     _check_epoch(sum(_expected_samples(subset, rules) for subset, rules in parts), source)
     _check_class_word(parts, options, notes)
 
@@ -71,6 +73,7 @@ def load_dataset(
 
     items = match_regularisation(hold_out(items, splits, notes), notes)
     _name_copies(items, notes)
+    _name_uneven(items, notes)
     # A LoRA's metadata names the trigger word, which a config may have set.
     triggers = {rules.settings["trigger_word"] for _, rules in parts if not rules.settings["is_reg"]}
     if len(triggers) == 1 and all(triggers) and not options.trigger_word:
@@ -80,14 +83,17 @@ def load_dataset(
     return dataset
 
 
-def fingerprint(source: Path, roots: Roots = ANYWHERE) -> str:
+def fingerprint(source: Path, roots: Roots = ANYWHERE, reference_folders: str = "") -> str:
     """A value that changes when a file that the dataset reads is edited, added or removed. It never raises."""
     scanner, notes = Scanner(roots), Notes(Path())
-    try:
-        discover(roots.check(source), scanner, notes)
-        failure = ""
-    except KilnError as error:
-        failure = str(error)
+    failure = ""
+    # References that cannot be found stop only a model that takes them.
+    for takes_references in (True, False):
+        try:
+            discover(roots.check(source), scanner, notes, takes_references, reference_folders)
+            break
+        except KilnError as error:
+            failure += str(error)
     return hashlib.sha256(ascii((scanner.seen, notes.warnings(), notes.skipped(), failure)).encode()).hexdigest()
 
 
@@ -103,6 +109,7 @@ def _read(parts: Sequence[tuple[Subset, Rules]], memo: ProbeCache, progress: Pro
                 (motion if rules.windows else pictures).append(entry.media)
             if entry.mask:
                 pictures.append(entry.mask)
+            pictures += entry.references
             if entry.caption_file:
                 captions.append(entry.caption_file)
     return Contents(
@@ -113,11 +120,22 @@ def _read(parts: Sequence[tuple[Subset, Rules]], memo: ProbeCache, progress: Pro
 
 
 def _name_copies(items: Sequence[Item], notes: Notes) -> None:
-    first: dict[tuple[int, str], Item] = {}
+    first: dict[tuple[object, ...], Item] = {}
     for item in items:
-        original = first.setdefault((item.group, item.digest), item)
+        original = first.setdefault((item.group, item.digest, *(each.digest for each in item.references)), item)
         if original is not item and original.path != item.path:
             notes.name("Exact copy of another file, so it is trained on more often", item.path)
+
+
+def _name_uneven(items: Sequence[Item], notes: Notes) -> None:
+    """A last reference that was forgotten looks like one that is not needed, so it can only be pointed out."""
+    concept = [item for item in items if not item.regularisation]
+    counts = Counter((item.group, len(item.references)) for item in concept)
+    # The commonest comes last, and of equally common ones the largest.
+    usual = dict(sorted(counts, key=lambda key: (counts[key], key)))
+    for item in concept:
+        if (count := len(item.references)) != usual[item.group]:
+            notes.name(f"Trained with {counted(count, 'reference')}, where others have {usual[item.group]}", item.path)
 
 
 def _expected_samples(subset: Subset, rules: Rules) -> int:
@@ -146,9 +164,8 @@ def _check_epoch(samples: int, source: Path) -> None:
 
 def _check_trainable(dataset: Dataset, source: Path, captioned: bool, notes: Notes) -> None:
     if not dataset.items and dataset.skipped:
-        example = min(
-            dataset.skipped, key=lambda entry: (entry.reason.startswith(NOT_NEEDED), entry.reason.startswith(OURS))
-        )
+        last = (NOT_NEEDED, OURS, UNUSED_REFERENCE)
+        example = min(dataset.skipped, key=lambda entry: [entry.reason.startswith(category) for category in last])
         if example.reason.startswith(NOT_NEEDED):
             name = short_name(example.path, base_folder(source))
             raise KilnError(

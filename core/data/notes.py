@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from ..report import one_line, printable
@@ -11,6 +11,7 @@ from .types import Skipped
 OURS = "Framekiln's own"
 """The category of skipped files that Framekiln wrote."""
 NOT_NEEDED = "not needed"
+UNUSED_REFERENCE = "unused reference"
 
 
 class Notes:
@@ -47,6 +48,10 @@ class Notes:
 
     def skip(self, path: str | Path, reason: str) -> None:
         self._skipped[str(path), reason] = None
+
+    def forget(self, paths: Container[str], categories: tuple[str, ...]) -> None:
+        """Take back the skipping of files that have turned out to be something else."""
+        self._skipped = {key: None for key in self._skipped if not (key[0] in paths and key[1].startswith(categories))}
 
     def warnings(self) -> tuple[str, ...]:
         return tuple(

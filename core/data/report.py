@@ -18,8 +18,8 @@ from ..progress import Progress, silent
 from ..report import escaped, one_line
 from ..threads import for_each
 from .batches import steps_per_epoch
-from .notes import NOT_NEEDED, OURS, base_folder, count_reasons, counted, short_name
-from .pixels import load_pixels, pixel_key
+from .notes import NOT_NEEDED, OURS, UNUSED_REFERENCE, base_folder, count_reasons, counted, short_name
+from .pixels import load_pixels, pixel_key, reference_items
 from .sources.outputs import EXPORT_MARKER
 from .types import Dataset, Item, Skipped
 
@@ -38,6 +38,9 @@ def describe(dataset: Dataset) -> str:
         f"{counted(sum(item.repeats for item in training), 'sample')} "
         f"in {counted(steps_per_epoch(training), 'step')} per epoch."
     ]
+    if pairs := [item for item in items if item.references]:
+        files = {reference.path for item in pairs for reference in item.references}
+        lines.append(f"Pairs: {counted(len(pairs), 'item')} with {counted(len(files), 'reference')}.")
     if held_out := len(items) - len(training):
         lines.append(f"Held out for validation: {counted(held_out, 'item')}.")
     if regularisation := sum(item.regularisation for item in items):
@@ -91,6 +94,10 @@ def as_json(dataset: Dataset, exported: Sequence[Path] | None = None) -> dict[st
             "loss_weight": item.loss_weight,
             "flip": item.flip,
             "masked": item.mask is not None,
+            "references": [
+                {"path": str(each.path), "size": list(each.size), "bucket": list(each.bucket)}
+                for each in item.references
+            ],
             "validation": item.validation,
             "regularisation": item.regularisation,
         }
@@ -103,6 +110,7 @@ def as_json(dataset: Dataset, exported: Sequence[Path] | None = None) -> dict[st
         "items": items,
         "skipped": [{"path": str(entry.path), "reason": entry.reason} for entry in dataset.skipped],
         "warnings": list(dataset.warnings),
+        "pairs": sum(bool(item.references) for item in dataset.items),
         "concepts": _concepts(dataset),
         "buckets": _buckets(dataset),
         "clips": [asdict(clip) | {"path": str(clip.path)} for clip in dataset.clips],
@@ -111,7 +119,7 @@ def as_json(dataset: Dataset, exported: Sequence[Path] | None = None) -> dict[st
 
 
 def export(dataset: Dataset, folder: Path, progress: Progress = silent) -> list[Path]:
-    """Write each item's picture or first frame as a PNG, and return the paths in the items' order."""
+    """Write each item's picture or first frame as a PNG, beside its references. Returns the items' own paths."""
     _keep_apart(dataset, ANYWHERE.check(folder))
     paths = [
         folder / f"{index:05}_{re.sub(r'[^-0-9A-Za-z]+', '_', item.path.stem)[:40]}_{pixel_key(item)[:8]}.png"
@@ -119,7 +127,10 @@ def export(dataset: Dataset, folder: Path, progress: Progress = silent) -> list[
     ]
 
     def write(job: tuple[Item, Path], _: Callable[[], None]) -> None:
-        save_png(job[1], first_frame(job[0]))
+        item, path = job
+        save_png(path, first_frame(item))
+        for number, reference in enumerate(reference_items(item), 1):
+            save_png(path.with_stem(f"{path.stem}_reference{number}"), first_frame(reference))
 
     for_each(list(zip(dataset.items, paths, strict=True)), write, "Exporting", progress)
     return paths
@@ -134,10 +145,11 @@ def shape_label(bucket: Sequence[int], frames: int) -> str:
 
 
 def files_read(dataset: Dataset) -> set[Path]:
-    """The user's pictures, clips and masks, usable or not."""
+    """The user's pictures, clips, masks and references, usable or not."""
     read = {entry.path for entry in dataset.skipped if not entry.reason.startswith(OURS)}
     for item in dataset.items:
         read |= {item.path, *(path for path, _ in item.frame_files), *([item.mask.path] if item.mask else [])}
+        read |= {reference.path for reference in item.references}
     return read
 
 
@@ -196,7 +208,7 @@ def _skipped_rows(skipped: Sequence[Skipped], base: Path) -> list[str]:
     rows = []
     by_design = defaultdict(list)
     for entry in skipped:
-        if entry.reason.startswith((NOT_NEEDED, OURS, "switched off")):
+        if entry.reason.startswith((NOT_NEEDED, OURS, "switched off", f"{UNUSED_REFERENCE}: the model")):
             by_design[entry.path.parent, entry.reason].append(entry.path)
         else:
             rows.append(f"{short_name(entry.path, base)}: {entry.reason}")

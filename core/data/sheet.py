@@ -1,7 +1,7 @@
 """A contact sheet of the crops that are trained on."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
@@ -14,7 +14,7 @@ from ..progress import Progress, silent
 from ..report import printable
 from ..threads import for_each
 from .notes import counted
-from .pixels import load_mask, open_picture
+from .pixels import load_mask, open_picture, reference_items
 from .report import files_read, first_frame, shape_label
 from .types import Dataset, Item
 
@@ -27,6 +27,9 @@ _HEIGHT = _CELL + 3 * _LINE + 2 * _GAP
 _MIN_COLUMNS = 2
 _CELLS_PER_REGULARISATION = 8
 _BACKGROUND = (32, 33, 36)
+_PAIR = (58, 61, 68)
+"""Behind a target and its references."""
+_RIM = 2
 _BRIGHT = (232, 234, 237)
 _DIM = (160, 165, 172)
 _MASKED = (200, 0, 200)
@@ -35,11 +38,12 @@ Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 def contact_sheet(dataset: Dataset, limit: int = 48, progress: Progress = silent) -> Image.Image:
-    """Up to `limit` items with name, shape and caption. What a mask takes out of the loss is tinted."""
-    items = _sample(dataset.items, max(1, limit))
-    columns = max(_MIN_COLUMNS, min(len(items), math.ceil(math.sqrt(len(items) * 4 / 3))))
+    """Up to `limit` items with name, shape and caption, each after its references. What a mask takes out is tinted."""
+    span = 1 + max((len(item.references) for item in dataset.items), default=0)
+    items = _sample(dataset.items, max(1, min(limit, 2 * limit // span)))
+    columns = max(math.ceil(_MIN_COLUMNS / span), min(len(items), math.ceil(math.sqrt(len(items) * 4 / 3 / span))))
     sheet = Image.new(
-        "RGB", (columns * _WIDTH + _GAP, math.ceil(len(items) / columns) * _HEIGHT + _HEADER), _BACKGROUND
+        "RGB", (columns * span * _WIDTH + _GAP, math.ceil(len(items) / columns) * _HEIGHT + _HEADER), _BACKGROUND
     )
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
     title = f"{len(items)} of {counted(len(dataset.items), 'item')}, as trained on"
@@ -47,18 +51,22 @@ def contact_sheet(dataset: Dataset, limit: int = 48, progress: Progress = silent
         title += " (boxes are letters that this font lacks)"
     draw.text((_GAP, _GAP - 2), title, _BRIGHT, font)
 
-    thumbnails: dict[int, Image.Image] = {}
+    thumbnails: dict[int, list[Image.Image]] = {}
 
     def render(index: int, _: Callable[[], None]) -> None:
-        thumbnails[index] = _thumbnail(items[index])
+        thumbnails[index] = [_thumbnail(each) for each in (*reference_items(items[index]), items[index])]
 
     for_each(range(len(items)), render, "Drawing the contact sheet", progress)
     for index, item in enumerate(items):
-        left, top = _GAP + index % columns * _WIDTH, _HEADER + index // columns * _HEIGHT
-        image = thumbnails[index]
-        sheet.paste(image, (left + (_CELL - image.width) // 2, top + (_CELL - image.height) // 2))
-        for row, text in enumerate((item.path.name, _details(item), item.caption or "(no caption)")):
-            draw.text((left, top + _CELL + 4 + row * _LINE), _fitted(text, font), _DIM if row else _BRIGHT, font)
+        left, top = _GAP + index % columns * span * _WIDTH, _HEADER + index // columns * _HEIGHT
+        if item.references:
+            right = left + len(item.references) * _WIDTH + _CELL
+            draw.rectangle((left - _RIM, top - _RIM, right + _RIM - 1, top + _HEIGHT - _GAP - _RIM), _PAIR)
+        for image, lines in zip(thumbnails[index], _labels(item), strict=True):
+            sheet.paste(image, (left + (_CELL - image.width) // 2, top + (_CELL - image.height) // 2))
+            for row, text in enumerate(lines):
+                draw.text((left, top + _CELL + 4 + row * _LINE), _fitted(text, font), _DIM if row else _BRIGHT, font)
+            left += _WIDTH
     return sheet
 
 
@@ -104,6 +112,12 @@ def _thumbnail(item: Item) -> Image.Image:
     scale = _CELL / max(image.size)
     size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
     return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
+
+
+def _labels(item: Item) -> Iterator[tuple[str, ...]]:
+    for number, each in enumerate(item.references, 1):
+        yield f"{each.path.parent.name}/{each.path.name}", f"{shape_label(each.bucket, 1)}, reference {number}"
+    yield item.path.name, _details(item), item.caption or "(no caption)"
 
 
 def _details(item: Item) -> str:

@@ -63,3 +63,8 @@ class DatasetOptions:
         "Turns output preservation on: with this word, such as dog, in the trigger word's place, "
         "the LoRA is held to what the base model gives.",
     )
+    reference_folders: str = setting(
+        "",
+        "For edit models: the folders of the references, in order, with ; between them. "
+        "Empty finds folders such as references, control_1 or before.",
+    )

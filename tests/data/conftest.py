@@ -53,7 +53,8 @@ class Studio:
         return path
 
     def load(self, source=".", *, video=False, roots=ANYWHERE, memo_dir=None, progress=lambda *_: None, **options):
-        spec = MediaSpec(resolution=64, frames=5 if video else 1, video=video)
+        model = {name: options.pop(name) for name in ("references", "frame_step", "frame_offset") if name in options}
+        spec = MediaSpec(resolution=64, frames=5 if video else 1, video=video, **model)
         options = DatasetOptions(self.root / source, **options)
         return load_dataset(options, spec, roots=roots, memo_dir=memo_dir, progress=progress)
 

@@ -31,7 +31,7 @@ def test_onetrainers_masks_weigh_the_loss_and_are_not_trained_on(studio, mask, c
     assert set(studio.reasons(dataset)) == {"a-masklabel2.png", "a-condlabel.png", "gone-masklabel.png"}
 
 
-@pytest.mark.parametrize("name", ["a_mask.png", "a.mask.png", "masks/a.png", "Mask/a.jpg", "_controls/a.depth.jpg"])
+@pytest.mark.parametrize("name", ["a_mask.png", "a.mask.png", "control/a.png", "_controls/a.depth.jpg"])
 def test_what_looks_like_a_mask_or_control_is_left_out_with_advice(studio, name):
     studio.picture("5_x/a.png")
     path = studio.picture(f"5_x/{name}", None)

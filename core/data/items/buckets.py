@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ...media.limits import Unusable
 from ...media.types import Size
 
+_ASPECT_TOLERANCE = 0.02
+
 
 class Placement(NamedTuple):
     bucket: Size
@@ -84,6 +86,11 @@ def cover(size: Size, bucket: Size) -> Size:
     wider = size[0] / size[1] > bucket[0] / bucket[1]
     scale = bucket[1] / size[1] if wider else bucket[0] / size[0]
     return _nearest(size[0] * scale), _nearest(size[1] * scale)
+
+
+def same_aspect(size: Size, other: Size) -> bool:
+    """But for what rounding the sides to a model's steps does."""
+    return abs(size[0] * other[1] / (size[1] * other[0]) - 1) <= _ASPECT_TOLERANCE
 
 
 def _nearest(value: float) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ...errors import KilnError
 from ...media.clips import too_long
 from ...media.limits import MAX_CLIP_FRAMES, Unusable
 from ...media.probe import NO_CLIPS, Probe
@@ -16,17 +17,18 @@ from ...report import printable
 from ..limits import MAX_CAPTION_BYTES, MAX_VARIANTS, MAX_WINDOW_PIXELS, MIN_SIDE
 from ..notes import Notes, counted
 from ..sources.metadata import CAPTION_ADVICE, json_caption
+from ..sources.numbering import MISSING
 from ..sources.scan import File
 from ..sources.subsets import SourceEntry, Subset
-from ..types import Clip, Item, Mask
+from ..types import Clip, Item, Mask, Reference
 from . import captions
-from .buckets import Placement
+from .buckets import Placement, same_aspect
 from .frames import WindowRule, drop_frames, frames_covered, resample
 from .rules import Rules
 
 _HEAVY_CROP = 2 / 3
 _HEAVY_UPSCALE = 1.5
-_MASK_ASPECT_TOLERANCE = 0.02
+_NO_CLIP_REFERENCE = "a clip, where a reference is a still picture"
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class ItemMaker:
         size = (probe.width, probe.height)
         placement = self._place(size)
         mask = self._mask(entry, probe)
+        references = self._references(entry, size, placement)
         text, rule, remarks = self._caption(entry)
         variants = captions.variants(text, rule)
         item = Item(
@@ -90,6 +93,7 @@ class ItemMaker:
             resized=placement.resized,
             interpolation=settings["resize_interpolation"] or "lanczos",
             mask=mask,
+            references=references,
             regularisation=settings["is_reg"],
             frame_files=frame_files,
             stamp=entry.media.stamp,
@@ -97,12 +101,11 @@ class ItemMaker:
         items = self._windows(item, probe, self._rules.windows) if probe.times and self._rules.windows else [item]
 
         self.captioned |= bool(text) and not item.regularisation
-        if math.prod(placement.bucket) < _HEAVY_CROP * math.prod(placement.resized):
-            remarks.append("Heavy crop, which loses over a third of the picture")
-        if placement.resized[0] > _HEAVY_UPSCALE * size[0]:
-            remarks.append(f"Upscaled more than {_HEAVY_UPSCALE} times")
+        remarks += _scaling_remarks(size, placement)
         if settings["alpha_mask"] and mask is None:
             remarks.append("No alpha mask, so the whole picture counts")
+        if any(reference.digest == probe.digest for reference in references):
+            remarks.append("Its reference is an exact copy of it, which teaches the model to change nothing")
         for remark in (*probe.remarks, *remarks):
             self._notes.name(remark, path)
         return items
@@ -124,8 +127,7 @@ class ItemMaker:
 
     def _place(self, size: Size) -> Placement:
         if size not in self._placements:
-            if min(size) < MIN_SIDE:
-                raise Unusable(f"too small: {size[0]}x{size[1]} has a side under {MIN_SIDE} px")
+            _check_sides(size)
             if math.prod(size) <= self._rules.settings["skip_image_resolution"]:
                 raise Unusable(f"too small: {size[0]}x{size[1]} is within skip_image_resolution")
             self._placements[size] = self._rules.buckets.place(size)
@@ -134,7 +136,7 @@ class ItemMaker:
     def _mask(self, entry: SourceEntry, probe: Probe) -> Mask | None:
         if entry.mask:
             mask = Probe(*_fields(self._contents.pictures, entry.mask, "bad mask"))
-            if abs(mask.width * probe.height / (mask.height * probe.width) - 1) > _MASK_ASPECT_TOLERANCE:
+            if not same_aspect((mask.width, mask.height), (probe.width, probe.height)):
                 raise Unusable(f"bad mask: {mask.width}x{mask.height} does not fit {probe.width}x{probe.height}")
             if "-masklabel" in Path(entry.mask.path).name.lower():
                 self._notes.name(
@@ -144,6 +146,32 @@ class ItemMaker:
         if self._rules.settings["alpha_mask"] and probe.transparent and not probe.times:
             return Mask(Path(entry.media.path), probe.digest, alpha=True)
         return None
+
+    def _references(self, entry: SourceEntry, target: Size, placement: Placement) -> tuple[Reference, ...]:
+        rule = self._rules.references
+        if (count := sum(file.problem != MISSING for file in entry.references)) > rule.most:
+            raise KilnError(
+                f"{entry.media.path} has {count} references, and the model takes at most {rule.most}: "
+                "remove some, or name fewer folders in reference_folders."
+            )
+        references = []
+        for file in entry.references:
+            name = "/".join(Path(file.path).parts[-2:])
+            if file.problem == MISSING:
+                raise Unusable(f"missing reference: {name}")
+            try:
+                probe = Probe(*_fields(self._contents.pictures, file))
+                size = (probe.width, probe.height)
+                _check_sides(size)
+                placed = rule.place(size, target, placement)
+            except Unusable as error:
+                raise Unusable(
+                    f"bad reference: {name} ({_NO_CLIP_REFERENCE if str(error) == NO_CLIPS else error})"
+                ) from None
+            for remark in (*probe.remarks, *_scaling_remarks(size, placed)):
+                self._notes.name(remark, file.path)
+            references.append(Reference(Path(file.path), probe.digest, size, *placed))
+        return tuple(references)
 
     def _caption(self, entry: SourceEntry) -> tuple[str, captions.CaptionRule, list[str]]:
         """The text to train on, how to vary it, and what to say about it."""
@@ -243,6 +271,18 @@ class ItemMaker:
             replace(clip, start=start, frames=length, keyframe=keyframes[bisect_right(numbers, timeline[start])])
             for start, length in windows
         ]
+
+
+def _check_sides(size: Size) -> None:
+    if min(size) < MIN_SIDE:
+        raise Unusable(f"too small: {size[0]}x{size[1]} has a side under {MIN_SIDE} px")
+
+
+def _scaling_remarks(size: Size, placement: Placement) -> Iterator[str]:
+    if math.prod(placement.bucket) < _HEAVY_CROP * math.prod(placement.resized):
+        yield "Heavy crop, which loses over a third of the picture"
+    if placement.resized[0] > _HEAVY_UPSCALE * size[0]:
+        yield f"Upscaled more than {_HEAVY_UPSCALE} times"
 
 
 def _fields(results: Mapping[str, Any], file: File, role: str = "") -> Any:

@@ -16,6 +16,7 @@ from ..sources.subsets import Subset
 from .buckets import BucketRule
 from .captions import CaptionRule, mentions, unescaped
 from .frames import WindowRule
+from .references import ReferenceRule
 
 _OPTION_KEYS = {
     "resolution": "resolution",
@@ -36,6 +37,7 @@ _OTHER_OPTIONS = {
     "caption_variants": whole(1, MAX_VARIANTS),
     "trigger_word": KEYS["caption_prefix"].parse,
     "class_word": KEYS["caption_prefix"].parse,
+    "reference_folders": KEYS["control_directory"].parse,
 }
 _MUSUBI_RESOLUTION = (960, 544)
 
@@ -48,6 +50,7 @@ class Rules:
     captions: CaptionRule
     windows: WindowRule | None
     """None where clips are not trained on."""
+    references: ReferenceRule
 
 
 def option_settings(options: DatasetOptions) -> dict[str, Any]:
@@ -84,7 +87,16 @@ def rules_for(subset: Subset, options: DatasetOptions, spec: MediaSpec, notes: N
         if subset.dialect == "musubi" and "target_frames" not in given and windows.extraction != "full":
             notes.name("No target_frames, so single frames are trained on, as in musubi-tuner", subset.name)
     buckets = _bucket_rule(subset, settings, spec, options, notes)
-    return Rules(settings, buckets, _caption_rule(settings, options, notes), windows)
+    return Rules(
+        settings, buckets, _caption_rule(settings, options, notes), windows, _reference_rule(settings, spec, options)
+    )
+
+
+def _reference_rule(settings: Mapping[str, Any], spec: MediaSpec, options: DatasetOptions) -> ReferenceRule:
+    resolution = settings["control_resolution"]
+    if spec.references and resolution and min(resolution) < spec.size_step:
+        raise KilnError(f"control_resolution in {options.source} is under the step of {spec.size_step}: raise it.")
+    return ReferenceRule(spec.references, spec.size_step, resolution, settings["no_resize_control"])
 
 
 def _caption_rule(settings: Mapping[str, Any], options: DatasetOptions, notes: Notes) -> CaptionRule:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...errors import KilnError
 from ..limits import MAX_SUBSETS
 from ..notes import Notes
-from .schema import KEYS, MUSUBI_SOURCES, PRESERVATION_ADVICE, SD_SOURCES, key_named
+from .schema import FORMER_NAMES, KEYS, MUSUBI_SOURCES, PRESERVATION_ADVICE, SD_SOURCES, key_named
 from .subsets import Dialect
 
 _SECTIONS = ("general", "datasets", "subsets")
@@ -85,7 +85,7 @@ class _TableReader:
                 self._unknown_key(name, label)
                 continue
             try:
-                values[name] = key.parse(value)
+                values[FORMER_NAMES.get(name, name)] = key.parse(value)
             except ValueError as error:
                 raise KilnError(
                     f"{self._path} has {name} = {reprlib.repr(value)} in {label}: make it {error}."

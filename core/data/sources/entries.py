@@ -14,6 +14,7 @@ from .folders import read_folders
 from .layout import folder_subsets
 from .locate import Locator, is_foreign
 from .metadata import METADATA_SUFFIXES, listed_entries, parse_metadata
+from .references import Pairing, named_folders, with_references
 from .scan import Scanner
 from .schema import MUSUBI_SOURCES
 from .subsets import SourceEntry, Subset
@@ -27,10 +28,19 @@ _MAX_BYTES = {
 }
 
 
-def discover(source: Path, scanner: Scanner, notes: Notes) -> list[Subset]:
+def discover(
+    source: Path, scanner: Scanner, notes: Notes, takes_references: bool = False, reference_folders: str = ""
+) -> list[Subset]:
     """`source` has been through the roots."""
+    pairing = Pairing(takes_references, named_folders(reference_folders, source, scanner.roots))
     if os.path.isdir(source):
-        return folder_subsets(source, scanner, notes)
+        subsets = folder_subsets(source, pairing, scanner, notes)
+    else:
+        subsets = _file_subsets(source, scanner, notes)
+    return with_references(subsets, source, pairing, scanner, notes)
+
+
+def _file_subsets(source: Path, scanner: Scanner, notes: Notes) -> list[Subset]:
     if os.path.islink(source):
         raise KilnError(f"{source} is a link that leads back to itself: give the real path.")
     if not os.path.exists(source):

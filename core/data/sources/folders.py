@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...errors import KilnError
@@ -18,7 +18,7 @@ from .tables import CaptionTables
 _GUIDES = re.compile(r"(mask|control|conditioning)s?([-_ ](images|imgs?|data|dir))?", re.IGNORECASE)
 
 
-@dataclass
+@dataclass(eq=False)
 class Folder:
     path: Path
     """As it was reached. Its listing has the real one."""
@@ -26,6 +26,7 @@ class Folder:
     parent: "Folder | None"
     tables: CaptionTables
     entries: list[SourceEntry]
+    children: "dict[str, Folder]" = field(default_factory=dict)
 
 
 def read_folders(
@@ -60,6 +61,8 @@ def read_folders(
         tables = CaptionTables(listing, ours, parent.tables if parent else None, scanner, notes)
         entries = tables.caption(folder_entries(listing, ours, caption_suffix, scanner, notes))
         folders.append(folder := Folder(path, listing, parent, tables, entries))
+        if parent:
+            parent.children[path.name] = folder
         for name in listing.folders:
             if nested and name not in ours:
                 visit(real / name, folder, depth + 1)
@@ -67,11 +70,10 @@ def read_folders(
     visit(source, None, 0)
     for folder in folders:
         folder.tables.name_unread()
-    _drop_guides(folders, notes)
     return folders
 
 
-def _drop_guides(folders: list[Folder], notes: Notes) -> None:
+def drop_guides(folders: list[Folder], notes: Notes) -> None:
     """A folder such as `masks`, without captions, whose pictures are all named after others."""
     suspects = [folder for folder in folders[1:] if _GUIDES.fullmatch(folder.path.name)]
     stems = Counter(_stem(entry) for folder in folders for entry in folder.entries) if suspects else Counter()

@@ -6,7 +6,9 @@ from typing import Any
 
 from ...report import printable
 from ..notes import Notes
-from .folders import read_folders
+from .folders import drop_guides, read_folders
+from .guides import take_guides
+from .references import Pairing
 from .scan import Scanner
 from .subsets import Subset
 
@@ -23,12 +25,15 @@ _PERHAPS_REGULARISATION = re.compile(r"(?<![a-z])(regs?|regulari[sz]ation)(?![a-
 _HELD_OUT_ELSEWHERE = ("val", "valid", "validation", "test", "eval")
 
 
-def folder_subsets(source: Path, scanner: Scanner, notes: Notes) -> list[Subset]:
+def folder_subsets(source: Path, pairing: Pairing, scanner: Scanner, notes: Notes) -> list[Subset]:
     """A subset for every folder under `source` that holds media."""
     subsets: list[Subset] = []
     settings_of: dict[Path, dict[str, Any]] = {}
     unnumbered: list[Path] = []
-    for folder in read_folders(source, scanner, notes):
+    folders = read_folders(source, scanner, notes)
+    references = take_guides(folders, pairing, _REGULARISATION.fullmatch, notes)
+    drop_guides(folders, notes)
+    for folder in folders:
         settings = _numbered_settings(folder.path, notes)
         if folder.parent:
             settings = settings_of[folder.parent.path] | settings
@@ -36,7 +41,9 @@ def folder_subsets(source: Path, scanner: Scanner, notes: Notes) -> list[Subset]
         settings_of[folder.path] = settings
         entries = folder.entries if settings else folder.tables.listed_only(folder.entries)
         if entries:
-            subsets.append(Subset(folder.path.name, entries, settings))
+            subsets.append(
+                Subset(folder.path.name, entries, settings, reference_folders=references.get(folder.path, ()))
+            )
             if not settings:
                 unnumbered.append(folder.path)
     if any("num_repeats" in subset.settings for subset in subsets):

@@ -19,6 +19,7 @@ from ..notes import Notes
 from .config import suggestion
 from .documents import parse_csv, parse_json
 from .locate import Locator, Place
+from .numbering import MISSING, UNNUMBERED, Numbering
 from .scan import File, Listing, Scanner
 from .subsets import SourceEntry
 
@@ -34,6 +35,7 @@ _CAPTION_FIELDS = ("caption", "text", "prompt", "captions")
 _FIELDS = (*_PATH_FIELDS, *_CAPTION_FIELDS, "tags")
 # Sizes are read from the files themselves.
 _REDUNDANT_FIELDS = ("image_size", "train_resolution")
+_REFERENCE_FIELD = re.compile("control_path(?:_([0-9]{1,9}))?")
 CAPTION_ADVICE = "call the field caption, text, prompt or tags"
 
 
@@ -58,6 +60,8 @@ class Row(NamedTuple):
     path: str
     caption: Caption
     video: bool = False
+    references: tuple[tuple[str, str], ...] = ()
+    """Each one's field and path, which is empty where it is left out."""
 
 
 def parse_metadata(text: str, path: Path, notes: Notes) -> Any:
@@ -79,7 +83,7 @@ def listed_entries(
     finder = RowFinder(Locator(path, bases, scanner.roots, notes), scanner, notes)
     separator, wildcards = settings.get("caption_separator") or ",", settings.get("enable_wildcard", False)
     return [
-        entry._replace(alternatives=row.caption.alternatives)
+        entry._replace(alternatives=row.caption.alternatives, references=finder.references(row))
         for row in _rows(document, path, notes)
         if (entry := finder.entry(row, row.caption.joined(separator, wildcards)))
     ]
@@ -125,6 +129,7 @@ def _rows(document: Any, path: Path, notes: Notes) -> list[Row]:
     if not isinstance(document, list):
         raise KilnError(f"{path} holds no table or list: give a dataset config or a metadata file.")
     rows = []
+    references = []
     ignored: dict[str, None] = {}
     for number, written in enumerate(document, 1):
         where = f"Entry {number} of {path}"
@@ -136,7 +141,9 @@ def _rows(document: Any, path: Path, notes: Notes) -> list[Row]:
         if not isinstance(media, str) or not media.strip() or len(media) > MAX_PATH_LENGTH:
             raise KilnError(f"{where} names no file: give it a file_name, an image_path or a video_path.")
         rows.append(Row(media, _caption(fields, where), "video_path" in fields or key.startswith("video")))
-        used = (key, _first(fields, _CAPTION_FIELDS), "tags", *_REDUNDANT_FIELDS)
+        controls = {name: match for name in fields if (match := _REFERENCE_FIELD.fullmatch(_field(name)))}
+        references.append(_numbered_paths(fields, controls))
+        used = (key, _first(fields, _CAPTION_FIELDS), "tags", *_REDUNDANT_FIELDS, *controls)
         ignored |= dict.fromkeys(name[:64] for name, value in fields.items() if name not in used and value is not None)
 
     for index, name in enumerate(ignored):
@@ -147,7 +154,27 @@ def _rows(document: Any, path: Path, notes: Notes) -> list[Row]:
         notes.unread(f"Table with no caption, only {others}", CAPTION_ADVICE, path)
     elif rows and not any(row.caption.text or row.caption.tags for row in rows):
         notes.unread("Table whose captions are all blank", "fill them in", path)
-    return rows
+    return _with_references(rows, references) if any(references) else rows
+
+
+def _numbered_paths(fields: dict[str, Any], controls: Mapping[str, re.Match[str]]) -> dict[int, str]:
+    """A list stands for numbered fields."""
+    numbered: dict[int, Any] = {}
+    for name, match in controls.items():
+        value = fields[name]
+        numbered |= dict(enumerate(value)) if isinstance(value, list) else {int(match[1] or UNNUMBERED): value}
+    return {number: printable(path) for number, path in numbered.items() if isinstance(path, str) and path.strip()}
+
+
+def _with_references(rows: list[Row], references: list[dict[int, str]]) -> list[Row]:
+    numbering = Numbering(references)
+    paired = []
+    for row, paths in zip(rows, references, strict=True):
+        if (lacking := numbering.lacking(paths)) is not None:
+            paths = paths | {lacking: ""}
+        named = (("control_path" + (f"_{n}" if n != UNNUMBERED else ""), path) for n, path in sorted(paths.items()))
+        paired.append(row._replace(references=tuple(named)))
+    return paired
 
 
 def _field(name: str) -> str:
@@ -201,9 +228,7 @@ class RowFinder:
         """None, and a skipped file, if the row's file is nowhere."""
         written = self._locator.clean(row.path)
         folder, name = written.parent, written.name
-        if folder not in self._places:
-            self._places[folder] = list(self._locator.places(folder, os.path.isdir, holds_files=True))
-        for place in self._places[folder]:
+        for place in self._places_of(folder):
             listing = self._scanner.listing(place.path)
             # sd-scripts' keys may lack the extension.
             found = listing.find(name + suffix for suffix in ("", *PICTURE_SUFFIXES, *CLIP_SUFFIXES))
@@ -216,6 +241,30 @@ class RowFinder:
         self._locator.refuse_outside(written)
         self._notes.skip(written, "not found: the metadata file names it, but it does not exist")
         return None
+
+    def references(self, row: Row) -> tuple[File, ...]:
+        """What is wrong with one is its `problem`, as that matters only to a model that takes references."""
+        files = []
+        for field, path in row.references:
+            try:
+                files.append(self._reference(self._locator.clean(path)) if path else File(field, "", problem=MISSING))
+            except KilnError as error:
+                files.append(File(field, "", problem=str(error).rstrip(".")))
+        return tuple(files)
+
+    def _reference(self, written: Path) -> File:
+        for place in self._places_of(written.parent):
+            listing = self._scanner.listing(place.path)
+            if found := listing.find(written.name + suffix for suffix in ("", *PICTURE_SUFFIXES)):
+                self._locator.confirm(written.parent, place)
+                return self._scanner.file(listing, found)
+        self._locator.refuse_outside(written)
+        return File(str(written), "", problem=MISSING)
+
+    def _places_of(self, folder: Path) -> list[Place]:
+        if folder not in self._places:
+            self._places[folder] = list(self._locator.places(folder, os.path.isdir, holds_files=True))
+        return self._places[folder]
 
     def _frame_folder(self, listing: Listing, caption: str | None) -> SourceEntry | None:
         names = natsorted(name for name in listing.media if suffix_of(name) in PICTURE_SUFFIXES)

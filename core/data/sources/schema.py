@@ -9,7 +9,7 @@ from ...media.limits import MAX_CLIP_FRAMES
 from ...media.types import Size
 from ...report import printable
 from ...settings.dataset import FRAME_EXTRACTIONS
-from ..limits import MAX_BATCH_SIZE, MAX_CAPTION_BYTES, MAX_REPEATS, MAX_RESOLUTION, MAX_WINDOW_FRAMES
+from ..limits import MAX_BATCH_SIZE, MAX_CAPTION_BYTES, MAX_REFERENCES, MAX_REPEATS, MAX_RESOLUTION, MAX_WINDOW_FRAMES
 
 Parser = Callable[[Any], Any]
 """Returns the value in its usual form, or raises a ValueError that says what it must be."""
@@ -92,6 +92,14 @@ def _size(value: Any) -> Size:
     return width, height
 
 
+def folder_list(value: Any) -> tuple[str, ...]:
+    """One path, or a list."""
+    paths = value if isinstance(value, list) else [value]
+    if len(paths) > MAX_REFERENCES:
+        raise ValueError(f"a list of at most {MAX_REFERENCES} folders")
+    return tuple(text(path) for path in paths if path not in (None, ""))
+
+
 def _area(value: Any) -> int:
     return 0 if value in (0, [0, 0]) else math.prod(_size(value))
 
@@ -120,6 +128,9 @@ MUSUBI_SOURCES = ("image_directory", "image_jsonl_file", "video_directory", "vid
 
 KEYS: dict[str, Key] = {
     **dict.fromkeys((*SD_SOURCES, *MUSUBI_SOURCES, "conditioning_data_dir", "cache_directory"), Key(text)),
+    "control_directory": Key(text),
+    "control_resolution": Key(_size),
+    "no_resize_control": Key(flag, False),
     "resolution": Key(_size),
     "batch_size": Key(whole(1, MAX_BATCH_SIZE), 1),
     "num_repeats": Key(whole(0, MAX_REPEATS), 1),
@@ -163,12 +174,14 @@ KEYS: dict[str, Key] = {
     "network_multiplier": _ignored(1.0, "the LoRA is trained at strength 1"),
     "cache_info": _ignored(False, "sizes and captions are remembered in the cache folder"),
     "custom_attributes": _ignored(None, "it is for other training scripts"),
-    "control_directory": _ignored(None, _OTHER_MODELS),
-    "control_resolution": _ignored(None, _OTHER_MODELS),
-    "no_resize_control": _ignored(False, _OTHER_MODELS),
     "multiple_target": _ignored(False, _OTHER_MODELS),
 }
 _OTHER_MODEL_KEY = _ignored(None, _OTHER_MODELS)
+FORMER_NAMES = {
+    "flux_kontext_no_resize_control": "no_resize_control",
+    "qwen_image_edit_no_resize_control": "no_resize_control",
+    "qwen_image_edit_control_resolution": "control_resolution",
+}
 
 # Settings that only other trainers' configs give.
 _TRANSLATED = {"trigger_word": "", "class_word": "", "default_caption": "", "loss_weight": 1.0, "longest_window": False}
@@ -177,4 +190,5 @@ DEFAULTS = {name: key.default for name, key in KEYS.items()} | _TRANSLATED
 
 
 def key_named(name: str) -> Key | None:
+    name = FORMER_NAMES.get(name, name)
     return _OTHER_MODEL_KEY if name.startswith(("fp_", "flux_kontext_", "qwen_image_edit_")) else KEYS.get(name)

@@ -1,4 +1,4 @@
-"""A source, boiled down: lists of files that share their settings. Nothing here depends on the model."""
+"""A source, boiled down: lists of files that share their settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,6 +24,7 @@ class SourceEntry(NamedTuple):
     """Each line of the caption is a caption."""
     repeats: int | None = None
     """Instead of the subset's."""
+    references: tuple[File, ...] = ()
 
     @property
     def captioned(self) -> bool:
@@ -40,3 +41,5 @@ class Subset:
     group: int = 0
     media: Literal["pictures", "clips", "both"] = "both"
     cache_directory: Path | None = None
+    reference_folders: tuple[Path, ...] = ()
+    """Those that were known by their names. A config's are among the settings."""

@@ -42,7 +42,7 @@ class CaptionTables:
             return entries
         for tables in self._chain:
             tables._needed = True
-        return list(map(self._captioned, entries))
+        return [captioned for entry in entries for captioned in self._paired(entry)]
 
     def listed_only(self, entries: list[SourceEntry]) -> list[SourceEntry]:
         """A table says what belongs to its dataset. The rest may be conditioning pictures, or rejects."""
@@ -66,9 +66,16 @@ class CaptionTables:
             remedy = "save it as metadata.jsonl" if suffix_of(name) == ".parquet" else "give it as the source"
             self._notes.unread("File that may hold captions or settings, and is not read", remedy, self._folder / name)
 
+    def _paired(self, entry: SourceEntry) -> list[SourceEntry]:
+        """A file's rows with other references are other pairs."""
+        rows = next(filter(None, (tables._rows.get(entry.media.path) for tables in self._chain)), [entry])
+        pairs = dict.fromkeys(row.references for row in rows)
+        return [self._captioned(entry._replace(references=references)) for references in pairs]
+
     def _captioned(self, entry: SourceEntry) -> SourceEntry:
         for tables in self._chain:
-            if not (rows := [row for row in tables._rows.get(entry.media.path, ()) if row.captioned]):
+            own = tables._rows.get(entry.media.path, ())
+            if not (rows := [row for row in own if row.captioned and row.references in (entry.references, ())]):
                 continue
             if _has_text_file(entry):
                 name = Path(str(tables._table)).name

@@ -5,7 +5,7 @@ from typing import Any
 from ....errors import KilnError
 from ...limits import MAX_WINDOW_FRAMES
 from ...notes import Notes
-from ..schema import KEYS, PRESERVATION_ADVICE, flag, text, whole
+from ..schema import KEYS, PRESERVATION_ADVICE, flag, folder_list, text, whole
 from .concepts import Concept
 from .table import Table, several
 
@@ -65,6 +65,8 @@ def _concept(dataset: Table, shared: dict[str, Any]) -> Concept:
     frames = dataset.get("num_frames", whole(1, MAX_WINDOW_FRAMES), 1)
     if frames > 1:
         settings |= {"target_frames": (frames,), "max_frames": frames}
+    numbered = [folder for number in (1, 2, 3) if (folder := dataset.get(f"control_path_{number}", text))]
+    settings["control_path"] = tuple(numbered) or dataset.get("control_path", folder_list, ())
     masks = dataset.get("mask_path", text, "")
     if (masks or settings.get("alpha_mask")) and dataset.get("invert_mask", flag):
         raise KilnError(

@@ -12,7 +12,7 @@ from ...limits import MAX_CAPTION_BYTES, MAX_METADATA_BYTES, MAX_REPEATS, MAX_SU
 from ...notes import Notes
 from ..companions import picture_named_as
 from ..documents import read_document
-from ..folders import read_folders
+from ..folders import drop_guides, read_folders
 from ..locate import Locator
 from ..metadata import listed_entries, parse_metadata
 from ..scan import Scanner, stem_of
@@ -98,6 +98,7 @@ class _ConceptReader:
     def _found(self, concept: Concept, origin: Path) -> list[SourceEntry]:
         suffix = concept.settings.get("caption_extension")
         folders = read_folders(origin, self._scanner, self._notes, caption_suffix=suffix, nested=concept.nested)
+        drop_guides(folders, self._notes)
         if not concept.nested:
             for name in folders[0].listing.folders:
                 self._notes.name(f"Folder that {self._source.name} does not search", origin / name)
@@ -119,6 +120,7 @@ class _ConceptReader:
             else:
                 self._notes.name("No mask in the mask_path, so the whole picture counts", entry.media.path)
                 masked.append(entry)
+        self._notes.forget({entry.mask.path for entry in masked if entry.mask}, ("looks like a mask",))
         return masked
 
     def _with_captions(self, concept: Concept, entries: list[SourceEntry]) -> list[SourceEntry]:

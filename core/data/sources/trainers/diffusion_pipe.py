@@ -6,7 +6,7 @@ from typing import Any
 from ....errors import KilnError
 from ...limits import MAX_REPEATS
 from ...notes import Notes
-from ..schema import KEYS, Parser, flag, number, text
+from ..schema import KEYS, Parser, flag, folder_list, number, text
 from .concepts import Concept
 from .table import Table, several
 
@@ -40,6 +40,7 @@ def _concept(directory: Table, top: Table) -> Concept:
     settings = {
         "enable_bucket": get("enable_ar_bucket", flag, False),
         "caption_prefix": get("caption_prefix", text, "").strip(),
+        "control_path": directory.get("control_path", folder_list, ()),
     }
     if any([get("shuffle_tags", flag), get("cache_shuffle_num", KEYS["keep_tokens"].parse)]):
         separator = get("cache_shuffle_delimiter", KEYS["caption_separator"].parse, ",")
