@@ -31,6 +31,15 @@ class MediaSpec:
     frame_offset: int = 1
     """Clip lengths are 1, or this plus a multiple of `frame_step`."""
 
+    @property
+    def frame_rule(self) -> str:
+        """For messages."""
+        return f"{'1 or ' if self.frame_offset > 1 else ''}{self.frame_step}n+{self.frame_offset}"
+
+    def frames_within(self, length: int) -> int:
+        """The longest clip that the model takes and `length` frames can fill."""
+        return 1 if length < self.frame_offset else length - (length - self.frame_offset) % self.frame_step
+
 
 @dataclass(frozen=True)
 class DatasetOptions:

@@ -50,10 +50,11 @@ class Request:
             if side and side % step:
                 below = side - side % step
                 raise KilnError(f"{name} is {side}, not a multiple of {step}: use {below or step} or {below + step}.")
-        step = media.frame_step
-        if self.frames and (extra := (self.frames - 1) % step):
-            below = self.frames - extra
-            raise KilnError(f"frames is {self.frames}, but clips have {step}n+1 frames: use {below} or {below + step}.")
+        if self.frames and (below := media.frames_within(self.frames)) != self.frames:
+            above = media.frame_offset if below < media.frame_offset else below + media.frame_step
+            raise KilnError(
+                f"frames is {self.frames}, but clips have {media.frame_rule} frames: use {below} or {above}."
+            )
 
     def filled(self, defaults: Defaults) -> "Request":
         names = ("width", "height", "frames", "steps", "cfg", "shift")

@@ -12,6 +12,8 @@ from framekiln.core.data.pixels import load_pixels, pixel_key
 from framekiln.core.data.report import describe
 from framekiln.core.errors import KilnError
 from framekiln.core.media.writer import write_mp4
+from framekiln.core.settings.dataset import MediaSpec
+from framekiln.core.settings.request import Request
 
 
 def greys(item):
@@ -220,3 +222,27 @@ def test_a_video_that_cannot_be_written_is_one_sentence(studio):
         write_mp4(studio.text("file", "") / "out.mp4", np.zeros((1, 16, 16, 3), np.uint8), 24)
     with pytest.raises(KilnError, match="8-bit RGB"):
         write_mp4(studio.root / "out.mp4", np.zeros((0, 16, 16, 3), np.uint8), 24)
+
+
+def test_windows_follow_a_model_whose_clips_do_not_start_at_one_frame(studio):
+    for length in (4, 21, 50):
+        studio.clip(f"{length}.mp4", length)
+
+    def windows(**options):
+        dataset = studio.load(video=True, frame_step=17, frame_offset=5, **options)
+        return [(item.path.stem, item.start, item.frames) for item in dataset.items], dataset
+
+    assert windows(frames=60, frame_extraction="full")[0] == [("21", 0, 5), ("4", 0, 1), ("50", 0, 39)]
+    found, dataset = windows(frames=35, frame_extraction="chunk")
+    assert found == [("50", 0, 22), ("50", 22, 22)] and studio.warned(dataset, "35 frames become 22", "1 or 17n+5")
+
+
+@pytest.mark.parametrize(
+    ("step", "offset", "frames", "advice"), [(17, 5, 4, "1 or 5"), (17, 5, 18, "5 or 22"), (4, 1, 4, "1 or 5")]
+)
+def test_a_request_is_told_the_nearest_lengths(step, offset, frames, advice):
+    spec = MediaSpec(64, frame_step=step, frame_offset=offset)
+    with pytest.raises(KilnError, match=f"{step}n.{offset} frames: use {advice}"):
+        Request("", frames=frames).require_fit(spec)
+    for fitting in advice.split(" or "):
+        Request("", frames=int(fitting)).require_fit(spec)

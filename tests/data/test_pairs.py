@@ -85,7 +85,7 @@ def test_targets_may_differ_in_their_number_of_references(studio):
     dataset = studio.load(references=2)
     assert [len(item.references) for item in dataset.items] == [2, 2, 1]
     assert studio.warned(dataset, "1 reference, where others have 2 (1): c.png")
-    with pytest.raises(KilnError, match="a.png has 2 references, and the model takes at most 1"):
+    with pytest.raises(KilnError, match=r"a\.png has 2 references, and the model takes at most 1"):
         studio.load(references=1)
 
 
@@ -169,7 +169,7 @@ def test_named_folders_follow_the_targets_tree(studio):
     make(studio, "new/cats/1.png new/dogs/1.png", "old/cats/1.png old/dogs/1.png all/1.png")
     dataset = studio.load("new", references=2, reference_folders="old, all")
     assert pairs(studio, dataset) == {f"new/{kind}/1.png": f"old/{kind}/1.png all/1.png" for kind in ("cats", "dogs")}
-    assert studio.warned(dataset, "several targets (1)", "1.png")
+    assert studio.warned(dataset, "several targets of one name (1)", "1.png")
 
 
 @pytest.mark.parametrize(

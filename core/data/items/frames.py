@@ -7,16 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...media.types import MICROSECONDS
+from ...settings.dataset import MediaSpec
 
 
 @dataclass(frozen=True)
 class WindowRule:
+    spec: MediaSpec
     lengths: tuple[int, ...] = (1,)
     extraction: str = "head"
     stride: int = 1
     sample: int = 1
     max_frames: int = 129
-    step: int = 4
 
     @property
     def needed(self) -> int:
@@ -32,7 +33,7 @@ class WindowRule:
         return self.extraction == "head" or (self.extraction == "uniform" and self.sample == 1)
 
     def trim(self, length: int) -> int:
-        return (length - 1) // self.step * self.step + 1
+        return self.spec.frames_within(length)
 
     def windows(self, available: int) -> list[tuple[int, int]]:
         """Start and length of each distinct window, by length and then start."""

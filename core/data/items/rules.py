@@ -134,16 +134,16 @@ def _word(what: str, option: str, config: str, notes: Notes) -> str:
 
 def _window_rule(settings: Mapping[str, Any], spec: MediaSpec, notes: Notes) -> WindowRule:
     rule = WindowRule(
+        spec,
         lengths=settings["target_frames"],
         extraction=settings["frame_extraction"],
         stride=settings["frame_stride"],
         sample=settings["frame_sample"],
         max_frames=settings["max_frames"],
-        step=spec.frame_step,
     )
     for length in rule.lengths:
         if rule.extraction != "full" and rule.trim(length) != length:
-            notes.warn(f"{length} frames become {rule.trim(length)}: the model takes {spec.frame_step}n+1.")
+            notes.warn(f"{length} frames become {rule.trim(length)}: the model takes {spec.frame_rule}.")
     return rule
 
 
