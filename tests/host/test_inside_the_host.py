@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from comfy_server import QUIET, host_command
 from kit import run_process
+from oracles import ORACLES
 
 pytestmark = pytest.mark.host
 
@@ -30,6 +31,16 @@ def test_the_step_cache_on_five_native_families(tmp_path):
 
 def test_stock_training_with_planted_faults_quantized_files_and_offloading(tmp_path):
     assert all_passed(check(tmp_path, "check_stock_*.py"))
+
+
+@pytest.mark.oracle
+def test_edits_start_frames_and_sound_against_the_hosts_own_nodes(tmp_path):
+    assert all_passed(check(tmp_path, "check_tasks.py", STOCK_MODELS=str(ORACLES / "stock-models.json")))
+
+
+@pytest.mark.slow
+def test_an_edit_is_learned(tmp_path):
+    assert all_passed(check(tmp_path, "check_edit_learning.py"))
 
 
 @pytest.mark.slow

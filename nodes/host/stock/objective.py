@@ -121,7 +121,10 @@ def stream_errors(model: Any, row: Row, denoised: Tensor) -> list[Tensor]:
     """The clean estimate is linear in the prediction, so its error over that slope is the prediction's own."""
     slope = model.model_sampling.calculate_denoised(row.sigma, torch.ones_like(row.sigma), torch.zeros_like(row.sigma))
     error = (denoised - row.clean) / slope
-    return comfy.utils.unpack_latents(error if row.mask is None else error * row.mask, row.shapes)
+    picture, *sounds = comfy.utils.unpack_latents(error if row.mask is None else error * row.mask, row.shapes)
+    # Sound with a shift of its own is carried on the picture's schedule, which magnifies its error by up to `scale`.
+    scale = getattr(model.model_sampling, "audio_scale", 1.0)
+    return [picture, *(sound * (1 + row.sigma * (1 / scale - 1)) for sound in sounds)]
 
 
 def _packed(streams: Sequence[Tensor]) -> Tensor:

@@ -220,6 +220,9 @@ class Case:
             patcher, noise, 1.0, sampler, sigmas, *prompts, self.latent["samples"], self.mask, disable_pbar=True, seed=0
         )
         parts = comfy.utils.unpack_latents(found[0], [stream.shape for stream in self.streams])
+        if getattr(sampling, "audio_shift", None):
+            own = comfy.ldm.minimax.model.time_shift_sigma(sigma, sampling.shift, sampling.audio_shift)
+            parts[1] = parts[1] / (1 + (sampling.audio_scale - 1) * own)
         return parts[0].flatten(), sum(part.double().square().mean() for part in parts)
 
     def hosts_output(self):
