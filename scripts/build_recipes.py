@@ -13,14 +13,15 @@ _INTRODUCTION = """# Recipes
 <!-- Made by scripts/build_recipes.py from nodes/host/stock/recipes.py. -->
 
 An input of 0 takes its value from the model's recipe, and the report names the one that was used. ComfyUI gives some
-models one class, so a distilled or edit model is known by its file's name. A model that is not listed trains on a general
-recipe, and the report says so.
+models one class, so a distilled or edit model is known by its file's name. A model that is not listed trains on a
+general recipe, and the report says so.
 
-**No large model has run with its real weights, and none on a GPU.** The values come from the documentation of the trainers
-named, as of 2026. "Run" says what has been [checked on a CPU](stock-models.md#what-has-been-checked).
+**No large model has run with its real weights, and none on a GPU.** The values come from the documentation of the
+trainers named, as of 2026. "Run" says what has been [checked on a CPU](stock-models.md#what-has-been-checked).
 """
-_NOTES = """The rate is for AdamW, with the rank and alpha beside it. Layers are the linear ones of the blocks, without modulation.
-Guidance is the input of a guidance-distilled model in training. [Training](training.md) explains the timestep names.
+_NOTES = """The rate is for AdamW, with the rank and alpha beside it. Layers are the linear ones of the blocks, without
+modulation. Guidance is the input of a guidance-distilled model in training. [Training](training.md) explains the
+timestep names.
 """
 
 
@@ -47,7 +48,7 @@ def what_ran(recipe: Any) -> str:
 
 
 def training(title: str, recipe: Any) -> list[object]:
-    shift = f" {recipe.timestep_shift:g}" if recipe.timestep_sampling == "shift" else ""
+    shift = f" {recipe.timestep_shift:g}" if recipe.timestep_sampling in ("shift", "sigma") else ""
     return [
         title,
         f"{recipe.timestep_sampling}{shift} ({recipe.source})",
@@ -85,8 +86,8 @@ def page() -> str:
             _NOTES,
             "## Sizes and previews\n",
             table(["Model", "Resolution", "Frames", "Preview"], (sizes(*row) for row in every.items())),
-            f"Any other video model trains on {frames} frames at {side}. The steps are those of ComfyUI's own nodes, and "
-            "previews\nfollow its templates. The resolutions and clip lengths are Framekiln's choice.\n",
+            f"Any other video model trains on {frames} frames at {side}. The steps are those of ComfyUI's own nodes.\n"
+            "The previews' settings, the resolutions and clip lengths are Framekiln's choice.\n",
             "## Distilled models\n",
             table(["Model", "So that it stays distilled"], distilled),
         ]
