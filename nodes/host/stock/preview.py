@@ -52,8 +52,9 @@ def sample(
     if silence := stock.silence(latent, wanted=bool(stock.audio_vae) and request.frames > 1):
         latent = comfy.nested_tensor.NestedTensor([latent, *silence])
     noise = comfy.sample.prepare_noise(latent, request.seed)
-    stages = _stages(stock, steps)
-    for patcher, first, last in stages:
+    if stock.partner and stock.partner.goes_first:
+        comfy.model_management.unload_model_and_clones(stock.patcher)
+    for patcher, first, last in _stages(stock, steps):
         latent = comfy.sample.sample(
             patcher,
             noise * 0 if first else noise,

@@ -49,7 +49,7 @@ def test_each_expert_sees_only_its_own_range_and_is_alone_on_the_device(tmp_path
         return train_lora(model, data, settings, tmp_path / f"run{suffix}", count)
 
     with watched(stock.patcher) as high, watched(stock.low_noise) as low:
-        runs = train_experts(trainable(stock), brief(steps=12, preview_steps=6), one)
+        runs = train_experts(trainable(stock), brief(steps=12, preview_steps=10), one)
     for kind in ("training", "sampling"):
         above, below = (torch.cat([call["sigma"] for call in calls[kind]]) for calls in (high, low))
         assert above.min() >= 0.875 > below.max() and len(above.unique()) > 2 < len(below.unique())
