@@ -32,7 +32,7 @@ lint: $(READY)
 	$(BIN)/python scripts/check_imports.py
 	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/framekiln" && cd "$$links" && \
 		"$(CURDIR)/$(BIN)/mypy" --config-file framekiln/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
-		$(addprefix framekiln/,__init__.py core kernels nodes benchmarks scripts)
+		$(addprefix framekiln/,__init__.py __main__.py core kernels nodes benchmarks scripts)
 
 bench: $(READY)
 	for script in $$(grep -l '^if __name__' benchmarks/*.py); do PYTHONPATH=benchmarks $(BIN)/python $$script || exit; done

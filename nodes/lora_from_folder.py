@@ -67,7 +67,7 @@ class LoraFromFolder(io.ComfyNode):
     ) -> io.NodeOutput:
         stock, caching = take_stock_model(model, clip, vae, inputs), CacheSettings()
         if inputs.get("task", _AUTO) == _AUTO:
-            inputs["task"] = "image-to-video" if stock.recipe.needs_start else "text"
+            inputs["task"] = stock.task
         settings = runs.take_train_settings(inputs)
         options = DatasetOptions(folders.data_path(folder), **take_settings(inputs, DatasetOptions))
         with training_job(stock, caching.vae) as (trainable, bar):

@@ -117,14 +117,12 @@ def train_runs(
         return train_lora(model, data, settings, folder, bar, fork=True, on_event=announce)
 
     folder = folders.named(folders.runs(), run_name, "run name")
-    if (stock := getattr(model, "stock", None)) and stock.low_noise:
-        from .host.stock.experts import train_experts
+    if hasattr(model, "stock"):
+        from .host.stock.experts import train_stock
 
-        runs = train_experts(model, settings, train)
+        runs = train_stock(model, settings, train, files=not isinstance(data, Cache))
     else:
         runs = [train(model, settings)]
-    if stock and stock.recipe.needs_start and settings.task == "text" and not isinstance(data, Cache):
-        runs[0].report.note(f"{stock.title} was trained without start frames: set task to image-to-video for those.")
     _seen[folder] = _stamp(run_name), _seen.get(folder, ("", 0))[1]
     return runs
 

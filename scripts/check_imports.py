@@ -24,6 +24,9 @@ LAYERS = [
 ]
 """A package may import from the rows below its own. "core" is the modules directly in that folder."""
 
+BRIDGE = ("core.cli.stock", "nodes.host.library.Library")
+"""The one import across the top row, for --comfyui."""
+
 HOST = {"comfy", "comfy_extras", "folder_paths", "server", "execution", "latent_preview"}
 OURS = {"framekiln", "core", "nodes", "kernels"}
 NEVER = {"subprocess", "multiprocessing", "pickle"}
@@ -53,7 +56,8 @@ def violations(root: Path) -> Iterator[str]:
         for line, module, relative in imports(file, root):
             top, where = module.partition(".")[0], f"{file.relative_to(root)}:{line}"
             if relative:
-                if (other := package_of(module)) != own and _RANKS.get(other, -1) <= _RANKS[own]:
+                other = package_of(module)
+                if other != own and _RANKS.get(other, -1) <= _RANKS[own] and (name, module) != BRIDGE:
                     yield f"{where}: {own} may not import {module}"
             elif top in OURS:
                 yield f"{where}: import {module} relatively"

@@ -12,14 +12,13 @@ from ..data.types import Dataset
 from ..progress import Progress
 from ..requirements import require
 from ..settings.dataset import MediaSpec
-from . import options
+from . import options, stock
 from .display import Bars, CommandResult
 
 if TYPE_CHECKING:
-    import torch
-
     from ..cache.index import Cache
     from ..train.ranks import Ranks
+    from ..train.trainable import Trainable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
     with launched(args, progress) as launch:
-        encoders = options.trainable_from(args, launch.device).encoders
+        encoders = launch.model.encoders
         from ..train.sharding import build_together
 
         folder, settings = options.cache_settings_from(args)
@@ -40,7 +39,8 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
 @dataclass(frozen=True)
 class Launch:
     ranks: "Ranks"
-    device: "torch.device"
+    model: "Trainable"
+    library: stock.Library | None
     progress: Progress
 
 
@@ -51,6 +51,7 @@ def launched(args: Namespace, bars: Bars) -> Iterator[Launch]:
     A signal to stop cancels at the next call of `progress`, so never halfway through a step or a save. A second
     Ctrl-C does not wait.
     """
+    library = stock.library_from(args)
     require("safetensors")
     from ..train.ranks import joined
 
@@ -72,7 +73,8 @@ def launched(args: Namespace, bars: Bars) -> Iterator[Launch]:
             for number in _stop_signals():
                 handlers.callback(signal.signal, number, signal.signal(number, remember))
         args.json = args.json and ranks.is_main
-        yield Launch(ranks, device, progress)
+        with options.trainable_from(args, library, device, progress, ranks.is_main) as model:
+            yield Launch(ranks, model, library, progress)
 
 
 def _stop_signals() -> list[signal.Signals]:

@@ -1,10 +1,14 @@
 """Prove a built cache: pass or fail for its latents, its text and one batch. Exits with 1 if a stage fails."""
 
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
 from ..requirements import require
-from . import options
+from . import options, stock
 from .display import Bars, CommandResult
+
+if TYPE_CHECKING:
+    from ..cache.encoders import Encoders
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,15 +17,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
+    library = stock.library_from(args)
     require("safetensors")
+    from ..devices import pick_device
+
+    with options.trainable_from(args, library, pick_device(args.device), progress) as model:
+        return _check(args, model.encoders, progress)
+
+
+def _check(args: Namespace, encoders: "Encoders", progress: Bars) -> CommandResult:
     from ..cache.check import STAGES, check_cache
     from ..cache.index import index
     from ..cache.store import Store
-    from ..devices import pick_device
     from ..errors import KilnError
     from ..media.charts import save_png
 
-    encoders = options.trainable_from(args, pick_device(args.device)).encoders
     media = encoders.media
     folder, settings = options.cache_settings_from(args)
     if not folder.is_dir():

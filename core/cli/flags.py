@@ -43,7 +43,11 @@ def add_flags(group: Any, settings: type, *names: str, **more: Any) -> None:
             details |= {"choices": about.choices}
         else:
             details |= {"type": path if about.kind is Path else about.kind, "metavar": _METAVARS[about.kind]}
-        group.add_argument(f"--{about.public}".replace("_", "-"), **details | more)
+        group.add_argument(flag_of(about.public), **details | more)
+
+
+def flag_of(name: str) -> str:
+    return f"--{name}".replace("_", "-")
 
 
 def _help(about: Setting) -> str:

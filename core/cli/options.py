@@ -1,13 +1,13 @@
 """Flags that several commands share, and the objects that they stand for."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..data.types import Dataset
-from ..errors import KilnError
 from ..paths import clean_path
 from ..progress import Progress
 from ..requirements import MEDIA, MODELS, require
@@ -17,7 +17,8 @@ from ..settings.dataset import DatasetOptions, MediaSpec
 from ..settings.declaring import declared
 from ..settings.model import PRECISIONS, TINY_MODELS, VaeOptions
 from ..settings.train import TrainSettings
-from .flags import add_flags, given, path
+from . import stock
+from .flags import add_flags, flag_of, given, path
 
 if TYPE_CHECKING:
     import torch
@@ -31,10 +32,12 @@ _PARTS = {
     "glyph_encoder": "ByT5, for HunyuanVideo 1.5",
     "vision_encoder": "SigLIP, for image-to-video",
 }
+_DEFAULT_TASK = "Default: text, but with --comfyui image-to-video for the models that are made for it."
 
 
 def home() -> Path:
     """For what the command line keeps between runs: profiles, and caches that were given no folder."""
+    require("platformdirs")
     from platformdirs import user_cache_path
 
     return user_cache_path("framekiln", appauthor=False)
@@ -44,7 +47,8 @@ def add_model(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", required=True, help=f"a DiT file, a diffusers folder, or {' or '.join(TINY_MODELS)}")
     for role, what in _PARTS.items():
-        group.add_argument(f"--{role.replace('_', '-')}", type=path, metavar="FILE", help=what)
+        action = "append" if role == "text_encoder" else "store"  # ComfyUI's models may have several.
+        group.add_argument(flag_of(role), type=path, action=action, metavar="FILE", help=what)
     group.add_argument(
         "--tokenizers",
         type=path,
@@ -61,6 +65,7 @@ def model_from(args: Namespace) -> "Model":
 
     name = args.model if args.model in TINY_MODELS or Path(args.model).exists() else clean_path(args.model)
     files = {role: getattr(args, role) for role in _PARTS if getattr(args, role)}
+    files |= {"text_encoder": args.text_encoder[-1]} if args.text_encoder else {}
     settings = AccelSettings(**given(args, AccelSettings))
     model = open_model(name, files, tokenizers=_tokenizer_homes(args, Path(name)), precision=args.precision)
     return replace(model, accel=settings)
@@ -103,9 +108,7 @@ def add_loras(parser: ArgumentParser, purpose: str) -> None:
 
 
 def with_loras(args: Namespace, model: "Model") -> "Model":
-    if len(args.lora_strength) > len(args.lora):
-        raise KilnError("There are more --lora-strength values than --lora files: give at most one for each.")
-    for file, strength in zip(args.lora, chain(args.lora_strength, repeat(1.0)), strict=False):
+    for file, strength in stock.loras_from(args):
         model = model.with_lora(file, strength)
     return model
 
@@ -116,11 +119,21 @@ def runnable_model(args: Namespace) -> "Model":
     return model
 
 
-def trainable_from(args: Namespace, device: "torch.device") -> "Trainable":
+@contextmanager
+def trainable_from(
+    args: Namespace, library: stock.Library | None, device: "torch.device", progress: Progress, speaks: bool = True
+) -> Iterator["Trainable"]:
+    """Fills in `args.task`, which follows the model."""
+    if library:
+        with library.opened(device, progress, speaks) as opened:
+            args.task = args.task or opened.stock.task
+            yield opened
+        return
     model = with_loras(args, runnable_model(args))
     from ..pipeline.trainable import FamilyTrainable
 
-    return FamilyTrainable(model, device, vae_from(args))
+    args.task = args.task or "text"
+    yield FamilyTrainable(model, device, vae_from(args))
 
 
 def _tokenizer_homes(args: Namespace, model: Path) -> list[Path]:
@@ -159,6 +172,7 @@ def vae_from(args: Namespace) -> VaeOptions:
 def add_cache(parser: ArgumentParser, *, builds: bool = True) -> None:
     add_dataset(parser)
     add_model(parser)
+    stock.add_arguments(parser)
     add_vae(parser)
     add_accelerators(parser)
     add_loras(parser, "to train on top of")
@@ -166,7 +180,7 @@ def add_cache(parser: ArgumentParser, *, builds: bool = True) -> None:
     group.add_argument(
         "--cache-dir", type=path, metavar="DIR", help="default: a folder per dataset in your user cache folder"
     )
-    add_flags(group, TrainSettings, "task", default="text")
+    add_flags(group, TrainSettings, "task", help=f"{declared(TrainSettings)['task'].help} {_DEFAULT_TASK}")
     if builds:
         add_flags(group, CacheSettings, "import_foreign", "prune")
 

@@ -1,8 +1,11 @@
 """Train a LoRA, building the cache if need be. The same command again continues the run."""
 
+import os
 from argparse import ArgumentParser, Namespace
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..requirements import TRAINING, require
 from ..settings.declaring import declared
@@ -11,6 +14,10 @@ from . import cache as cache_command
 from . import options
 from .display import Bars, CommandResult
 from .flags import add_flags, given, path
+
+if TYPE_CHECKING:
+    from ..pipeline.training import Trained
+    from ..train.trainable import Trainable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,24 +42,35 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
             print(f"The preview at step {event['step']} failed. {event['reason']}")
 
     with cache_command.launched(args, progress) as launch:
-        model = options.trainable_from(args, launch.device)
         require(*TRAINING)
         from ..pipeline.training import Uncached, train_lora
 
-        read = partial(cache_command.read_dataset, args, model.encoders.media, launch)
+        read = cache(partial(cache_command.read_dataset, args, launch.model.encoders.media, launch))
         data = Uncached(read, *options.cache_settings_from(args))
-        trained = train_lora(model, data, settings, args.run, launch.progress, ranks=launch.ranks, on_event=show)
+
+        def train(model: "Trainable", settings: TrainSettings, suffix: str = "") -> "Trained":
+            folder = Path(os.path.abspath(args.run) + suffix) if suffix else args.run
+            return train_lora(model, data, settings, folder, launch.progress, ranks=launch.ranks, on_event=show)
+
+        settings = replace(settings, task=args.task)
+        model: Any = launch.model
+        runs = launch.library.train(model, settings, train) if launch.library else [train(model, settings)]
     if not launch.ranks.is_main:
         return CommandResult("", {})
-    folder = trained.run
-    report = trained.report
+    first, *second = map(_result, runs)
+    text = "\n\n".join(each.text for each in (first, *second))
+    return CommandResult(text, first.fields | ({"low_noise": second[0].fields} if second else {}))
+
+
+def _result(trained: "Trained") -> CommandResult:
+    run, report, steps = trained.run, trained.report, trained.settings.steps
     fields = {
-        "run": str(folder.folder),
-        "lora": str(folder.lora),
+        "run": str(run.folder),
+        "lora": str(run.lora),
         "best": str(best) if (best := trained.best) else None,
-        "steps": settings.steps,
+        "steps": steps,
         **report.as_json(),
         "cache": cache_command.as_json(trained.cache),
     }
-    lines = [*trained.cache.notes, *report.lines(), f"{settings.steps} steps; the LoRA is {folder.lora}"]
+    lines = [*trained.cache.notes, *report.lines(), f"{steps} steps; the LoRA is {run.lora}"]
     return CommandResult("\n".join(lines), fields)

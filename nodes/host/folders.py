@@ -9,6 +9,7 @@ import folder_paths
 from ...core.errors import KilnError
 from ...core.paths import Roots, clean_path
 from ...core.settings.model import TINY_MODELS
+from ...core.settings.stock import EXPERT_SUFFIXES
 
 _EXAMPLE_DATASETS = Path(__file__).resolve().parents[2] / "assets" / "datasets"
 _ADD_A_ROOT = (
@@ -19,7 +20,6 @@ _UNSAFE_NAME = re.compile(r"[\x00-\x1f\ud800-\udfff]|^\.|\.$")
 _WINDOWS_DEVICE = re.compile(r"(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|$)", re.I)
 _FULL_WIDTH = {ord(sign): ord(sign) + 0xFEE0 for sign in '<>:"/\\|?*'}
 """What Windows forbids in a file name, and for each a look-alike that it allows and no page takes for markup."""
-EXPERT_SUFFIXES = ("_high_noise", "_low_noise")
 _MAX_NAME_BYTES = 200
 
 

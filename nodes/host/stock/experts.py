@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ....core.errors import KilnError
+from ....core.settings.stock import EXPERT_SUFFIXES
 from ....core.settings.train import TrainSettings
-from ..folders import EXPERT_SUFFIXES
 from .model import Partner, StockModel
 from .trainable import StockTrainable
 
@@ -15,6 +15,15 @@ if TYPE_CHECKING:
 
 Train = Callable[[StockTrainable, TrainSettings, str], "Trained"]
 """The last argument is a suffix for the run's name."""
+
+
+def train_stock(model: StockTrainable, settings: TrainSettings, train: Train, files: bool = True) -> list["Trained"]:
+    """One run, or one for each expert. Without `files` the data is a graph's, whose conditioning decides the task."""
+    stock = model.stock
+    runs = train_experts(model, settings, train) if stock.low_noise else [train(model, settings, "")]
+    if files and settings.task == "text" != stock.task:
+        runs[0].report.note(f"{stock.title} was trained without start frames: set task to image-to-video for those.")
+    return runs
 
 
 def train_experts(pair: StockTrainable, settings: TrainSettings, train: Train) -> list["Trained"]:

@@ -86,6 +86,11 @@ class StockModel:
         return recipes.recipe_for(kind, file, self.patcher.model.model_config.unet_config, self.prediction == "flow")
 
     @property
+    def task(self) -> str:
+        """Unless the user chooses one."""
+        return "image-to-video" if self.recipe.needs_start else "text"
+
+    @property
     def expert_in_name(self) -> str:
         """ "high" or "low", if the file's name says that it is one of two experts."""
         return match[1].lower() if (match := _EXPERT_IN_NAME.search(self.name)) else ""

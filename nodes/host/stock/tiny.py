@@ -15,9 +15,9 @@ CLIP_CONFIG = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads
 """What differs from CLIP-L. The host reads only the number of tokens from the file, so CLIPLoader can't open it."""
 
 
-def load_tiny_stock() -> tuple[Any, Any, Any]:
+def load_tiny_stock(model_options: dict[str, Any] | None = None) -> tuple[Any, Any, Any]:
     """MODEL, CLIP and VAE."""
-    model = comfy.sd.load_diffusion_model(str(FOLDER / MODEL_FILE))
+    model = comfy.sd.load_diffusion_model(str(FOLDER / MODEL_FILE), model_options or {})
     model.set_attachments(ATTACHMENT, "tiny-stock")
     # A copy, since the host writes to it.
     clip = comfy.sd.load_clip([str(FOLDER / CLIP_FILE)], model_options={"model_config": dict(CLIP_CONFIG)})
