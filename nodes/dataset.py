@@ -100,7 +100,7 @@ class Dataset(io.ComfyNode):
                 io.String.Input("source", default="", tooltip=DATASET_HELP),
                 *(setting_input(DatasetOptions, name) for name in ("resolution", "frames", "trigger_word")),
                 KilnModel.Input("model", optional=True, tooltip="Lets this preview use the model's own sizes."),
-                *advanced_inputs(DatasetOptions, *ADVANCED_DATASET_INPUTS),
+                *advanced_inputs(DatasetOptions, *ADVANCED_DATASET_INPUTS, "resolutions"),
             ],
             outputs=[
                 KilnDataset.Output(display_name="dataset"),
@@ -124,7 +124,7 @@ class Dataset(io.ComfyNode):
             options = DatasetOptions(folders.data_path(source), **take_settings(inputs, DatasetOptions))
             dataset, note = (read_dataset(options, model.media, bar), "") if model else read_without_model(options, bar)
             sheet, report = to_tensor([contact_sheet(dataset, progress=bar)]), describe(dataset) + note
-        if model is None and options.resolution is None:
+        if model is None and options.resolution is None and not options.resolutions.strip():
             report += "\nNo model is connected, so this shows stand-in sizes; Build Cache uses the model's own."
         return io.NodeOutput(dataset, sheet, printable(report), ui=shown(report, sheet))
 

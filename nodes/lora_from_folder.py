@@ -43,6 +43,7 @@ class LoraFromFolder(io.ComfyNode):
                 *advanced_inputs(TrainSettings, "rank", "learning_rate"),
                 *advanced_inputs(DatasetOptions, "resolution", "frames", *dataset.ADVANCED_DATASET_INPUTS),
                 *runs.advanced_training_inputs(),
+                *advanced_inputs(DatasetOptions, "resolutions"),
             ],
             hidden=[io.Hidden.unique_id],
             outputs=[

@@ -40,7 +40,7 @@ def load_dataset(
     source = roots.check(options.source)
     scanner, notes = Scanner(roots, progress), Notes(base_folder(source))
     subsets = discover(source, scanner, notes, spec.references > 0, options.reference_folders)
-    parts = [(subset, rules_for(subset, options, spec, notes)) for subset in subsets]
+    parts = [(subset, rules) for subset in subsets for rules in rules_for(subset, options, spec, notes)]
     _check_epoch(sum(_expected_samples(subset, rules) for subset, rules in parts), source)
     _check_class_word(parts, options, notes)
 

@@ -77,3 +77,6 @@ class DatasetOptions:
         "For edit models: the folders of the references, in order, with ; between them. "
         "Empty finds folders such as references, control_1 or before.",
     )
+    resolutions: str = setting(
+        "", "Instead of resolution, several, such as 512, 768, 1024. An epoch has every file once at each."
+    )

@@ -39,7 +39,7 @@ def test_buckets_match_the_peer(peer, source_key, tmp_path):
         notes = Notes(tmp_path)
         [section] = resolve({"datasets": [{source_key: "x", **group["settings"]}]}, tmp_path, notes)
         subset = Subset("x", [], section.settings, section.dialect)
-        rule = rules_for(subset, DatasetOptions(tmp_path), MediaSpec(64), notes).buckets
+        rule = rules_for(subset, DatasetOptions(tmp_path), MediaSpec(64), notes)[0].buckets
         for case in group["cases"]:
             if "error" in case:
                 with pytest.raises(Unusable, match="too small"):

@@ -51,6 +51,9 @@ def match_regularisation(items: Sequence[Item], notes: Notes) -> list[Item]:
 
     repeats: dict[int, int] = {}
     for group, indices in members.items():
+        # File by file, or a cut would leave only the first of several resolutions.
+        first = {items[index].path: index for index in reversed(indices)}
+        indices.sort(key=lambda index: first[items[index].path])
         missing = wanted[group]
         for index in indices:
             repeats[index] = min(items[index].repeats, missing)
@@ -60,11 +63,12 @@ def match_regularisation(items: Sequence[Item], notes: Notes) -> list[Item]:
             repeats[index] += each + (position < extra)
 
     matched = []
+    used = {(items[index].group, items[index].path) for index, count in repeats.items() if count}
     for index, item in enumerate(items):
         if index not in repeats:
             matched.append(item)
         elif repeats[index]:
             matched.append(replace(item, repeats=repeats[index]))
-        else:
+        elif (item.group, item.path) not in used:
             notes.skip(item.path, f"{NOT_NEEDED}: its dataset has more regularisation pictures than training samples")
     return matched

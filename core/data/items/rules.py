@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...errors import KilnError
@@ -11,7 +11,7 @@ from ...report import printable
 from ...settings.dataset import DatasetOptions, MediaSpec
 from ..limits import MAX_VARIANTS, MAX_WINDOW_FRAMES
 from ..notes import Notes
-from ..sources.schema import DEFAULTS, KEYS, whole
+from ..sources.schema import DEFAULTS, KEYS, side_list, whole
 from ..sources.subsets import Subset
 from .buckets import BucketRule
 from .captions import CaptionRule, mentions, unescaped
@@ -38,6 +38,7 @@ _OTHER_OPTIONS = {
     "trigger_word": KEYS["caption_prefix"].parse,
     "class_word": KEYS["caption_prefix"].parse,
     "reference_folders": KEYS["control_directory"].parse,
+    "resolutions": side_list,
 }
 _MUSUBI_RESOLUTION = (960, 544)
 
@@ -70,10 +71,24 @@ def option_settings(options: DatasetOptions) -> dict[str, Any]:
             settings[_OPTION_KEYS[name]] = parsed
         elif name == "frames":
             settings |= {"target_frames": (parsed,), "max_frames": parsed}
+        elif name == "resolutions" and parsed and options.resolution not in (None, *parsed):
+            raise KilnError(
+                f"resolution = {options.resolution} for {options.source} is not among the resolutions "
+                f"{', '.join(map(str, sorted(parsed)))}: add it to them, or leave resolution unset."
+            )
     return settings
 
 
-def rules_for(subset: Subset, options: DatasetOptions, spec: MediaSpec, notes: Notes) -> Rules:
+def rules_for(subset: Subset, options: DatasetOptions, spec: MediaSpec, notes: Notes) -> list[Rules]:
+    """For each resolution at which the subset is trained on. Two that round to one size count once."""
+    sides = side_list(options.resolutions)
+    if sides and "resolution" in subset.settings:
+        notes.warn("The config's own resolution is used instead of resolutions: remove it there to change that.")
+    each = (_rules(subset, replace(options, resolution=side), spec, notes) for side in sides or [options.resolution])
+    return list({rules.buckets: rules for rules in each}.values())
+
+
+def _rules(subset: Subset, options: DatasetOptions, spec: MediaSpec, notes: Notes) -> Rules:
     given = option_settings(options) | dict(subset.settings)
     if subset.dialect == "musubi":
         fallback: dict[str, Any] = {"resolution": _MUSUBI_RESOLUTION}

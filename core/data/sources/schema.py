@@ -9,7 +9,16 @@ from ...media.limits import MAX_CLIP_FRAMES
 from ...media.types import Size
 from ...report import printable
 from ...settings.dataset import FRAME_EXTRACTIONS
-from ..limits import MAX_BATCH_SIZE, MAX_CAPTION_BYTES, MAX_REFERENCES, MAX_REPEATS, MAX_RESOLUTION, MAX_WINDOW_FRAMES
+from ..limits import (
+    MAX_BATCH_SIZE,
+    MAX_CAPTION_BYTES,
+    MAX_REFERENCES,
+    MAX_REPEATS,
+    MAX_RESOLUTION,
+    MAX_RESOLUTIONS,
+    MAX_WINDOW_FRAMES,
+    MIN_SIDE,
+)
 
 Parser = Callable[[Any], Any]
 """Returns the value in its usual form, or raises a ValueError that says what it must be."""
@@ -88,8 +97,21 @@ def _size(value: Any) -> Size:
     try:
         width, height = map(whole(1, MAX_RESOLUTION), sides * 2 if len(sides) == 1 else sides)
     except ValueError:
-        raise ValueError(f"a whole number from 1 to {MAX_RESOLUTION:,}, or [width, height]") from None
+        several = " (for several, leave it out and use the setting resolutions)" if len(sides) > 2 else ""
+        raise ValueError(f"a whole number from 1 to {MAX_RESOLUTION:,}, or [width, height]{several}") from None
     return width, height
+
+
+def side_list(value: Any) -> list[int]:
+    """Text such as "512, 768", or a list pasted from a config. Largest first, whatever the order."""
+    words = re.findall(r"[^\s,;\[\]\uff0c\u3001]+", text(value))
+    if len(words) > MAX_RESOLUTIONS or not all(
+        word.isdecimal() and len(word) < 10 and MIN_SIDE <= int(word) <= MAX_RESOLUTION for word in words
+    ):
+        raise ValueError(
+            f"up to {MAX_RESOLUTIONS} whole numbers from {MIN_SIDE} to {MAX_RESOLUTION}, such as 512, 768, 1024"
+        )
+    return sorted(set(map(int, words)), reverse=True)
 
 
 def folder_list(value: Any) -> tuple[str, ...]:

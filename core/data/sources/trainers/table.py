@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ....errors import KilnError
-from ...limits import MAX_SUBSETS
+from ...limits import MAX_RESOLUTIONS, MAX_SUBSETS
 from ...notes import Notes
 from ..schema import KEYS, Parser
-
-_MAX_RESOLUTIONS = 16
 
 
 class Table:
@@ -82,8 +80,8 @@ def several(parse: Parser) -> Parser:
 
     def parse_all(value: Any) -> list[Any]:
         values = value if isinstance(value, list) else [value]
-        if len(values) > _MAX_RESOLUTIONS:
-            raise ValueError(f"a list of at most {_MAX_RESOLUTIONS}")
+        if len(values) > MAX_RESOLUTIONS:
+            raise ValueError(f"a list of at most {MAX_RESOLUTIONS}")
         return list(map(parse, values))
 
     return parse_all
