@@ -1,4 +1,4 @@
-"""Train a LoRA, building the cache if need be. The same command again continues the run."""
+"""Train a LoRA, building the cache if need be. The same command again, or --run alone, continues the run."""
 
 import os
 from argparse import ArgumentParser, Namespace
@@ -7,16 +7,19 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..errors import KilnError
 from ..requirements import TRAINING, require
 from ..settings.declaring import declared
 from ..settings.train import TrainSettings
 from . import cache as cache_command
 from . import options
+from .config import Config
 from .display import Bars, CommandResult
 from .flags import add_flags, given, path
 
 if TYPE_CHECKING:
     from ..pipeline.training import Trained
+    from ..train.run.folder import Run
     from ..train.trainable import Trainable
 
 
@@ -25,18 +28,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("training")
     add = group.add_argument
     # torchrun takes --run for a shortened --run-path, unless a -- comes before the command.
-    add("--run", "--run-dir", type=path, required=True, metavar="DIR", help="The run's folder.")
-    add_flags(group, TrainSettings, "steps", required=True, help=declared(TrainSettings)["steps"].help)
+    add("--run", "--run-dir", type=path, metavar="DIR", help="The run's folder.")
+    add_flags(group, TrainSettings, "steps", help=declared(TrainSettings)["steps"].help)
     preview = "May be given several times, and may end in kohya's --w, --h, --f, --d, --s, --l and --n."
     add("--preview", dest="preview_prompts", action="append", metavar="PROMPT", help=preview)
     add_flags(group, TrainSettings, *(name for name in declared(TrainSettings) if name not in ("steps", "task")))
+    parser.set_defaults(flags=Config(parser))
 
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
+    args.flags.complete(args)
+    _require_flags(args)
     settings = TrainSettings(**given(args, TrainSettings), preview_prompts=tuple(args.preview_prompts or ()))
 
-    def show(run: object, event: dict[str, Any]) -> None:
-        if "loss" in event:
+    def show(run: "Run", event: dict[str, Any]) -> None:
+        if event["event"] == "start" and launch.ranks.is_main:
+            args.flags.save(args, run.folder)
+        elif "loss" in event:
             progress.annotate(f"loss {event['loss']:.4f}")
         elif "reason" in event:
             print(f"The preview at step {event['step']} failed. {event['reason']}")
@@ -60,6 +68,12 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
     first, *second = map(_result, runs)
     text = "\n\n".join(each.text for each in (first, *second))
     return CommandResult(text, first.fields | ({"low_noise": second[0].fields} if second else {}))
+
+
+def _require_flags(args: Namespace) -> None:
+    needed = {"SOURCE": args.source, "--model": args.model, "--run": args.run, "--steps": args.steps}
+    if missing := [flag for flag, value in needed.items() if value is None]:
+        raise KilnError(f"train lacks {' and '.join(missing)}: give that here or in --config, or --run alone to go on.")
 
 
 def _result(trained: "Trained") -> CommandResult:

@@ -12,7 +12,7 @@ EXPORT_MARKER = ".framekiln-export"
 
 _RUN_RECORDS = (
     *("settings.json", "dataset.json", "best.json", "events.jsonl", "resume.state"),
-    *("checkpoints", "tensorboard"),
+    *("command.json", "checkpoints", "tensorboard"),
 )
 _PREVIEW = re.compile(r"step-[0-9]{6,}-[0-9]+\.\w+")
 _SAMPLE = re.compile(
