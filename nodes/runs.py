@@ -51,7 +51,8 @@ def advanced_training_inputs() -> list[Any]:
         *advanced_inputs(TrainSettings, "max_timestep", "loss_weighting", "keep_last", "validate_every"),
         *advanced_inputs(TrainSettings, "preview_every", "preview_negative", "preview_steps", "preview_cfg"),
         *advanced_inputs(TrainSettings, "preview_width", "preview_height", "preview_frames"),
-        *advanced_inputs(TrainSettings, "cut_below", "cut_above"),
+        *advanced_inputs(TrainSettings, "cut_below", "cut_above", "epochs", "schedule_cycles", "optimizer_args"),
+        *advanced_inputs(TrainSettings, "ema_decay", "preservation_weight"),
     ]
 
 

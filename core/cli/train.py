@@ -71,7 +71,8 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
 
 
 def _require_flags(args: Namespace) -> None:
-    needed = {"SOURCE": args.source, "--model": args.model, "--run": args.run, "--steps": args.steps}
+    needed = {"SOURCE": args.source, "--model": args.model, "--run": args.run}
+    needed["--steps or --epochs"] = args.epochs or args.steps
     if missing := [flag for flag, value in needed.items() if value is None]:
         raise KilnError(f"train lacks {' and '.join(missing)}: give that here or in --config, or --run alone to go on.")
 

@@ -67,7 +67,8 @@ def estimate(model: Model, workload: Workload, device: torch.device) -> Estimate
         return Estimate(weights, activations, optimizer=0, text_encoder=_text_bytes(model, placement), vae=decoding)
     # A preview is decoded between two steps, with the diffusion model still in place.
     activations = max(activations, decoding)
-    return Estimate(weights, activations, optimizer=workload.trained_values * _TRAINED_BYTES, text_encoder=0, vae=0)
+    state = workload.trained_values * (_TRAINED_BYTES + workload.averaged * torch.float32.itemsize)
+    return Estimate(weights, activations, optimizer=state, text_encoder=0, vae=0)
 
 
 def weight_bytes(model: Model, role: str, placement: DevicePlacement) -> int:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import schedule
 from ..accel.step_cache.run import StepCacheRun
@@ -29,8 +29,11 @@ from ..settings.request import Request
 from ..settings.workload import Workload
 from ..train.adapter.adapter import Adapter
 from ..train.adapter.layers import Layer
+from ..train.adapter.magnitudes import ReadWeight
 from ..train.trainable import PredictionError, Sampled
 from ..weights.lora import Lora, flat, report_loras
+from ..weights.quantized import dense_weight
+from ..weights.updates import Step, merged, steps_of
 from .encoders import FamilyEncoders
 
 _IN_BLOCK = re.compile(r"\D*(\d+)_(.*)")
@@ -107,9 +110,22 @@ class FamilyTrainable:
         family = self.model.family
         with (
             self.model.use(family.denoiser_roles, self.device, progress, report=report, training=True) as loaded,
-            adapter.attached(loaded.nets["dit"]),
+            adapter.attached(loaded.nets["dit"], self._weight_reader(loaded.nets["dit"], loaded.dtype)),
         ):
             yield FamilyNetwork(self.model, family.denoiser(loaded, report, checkpointing=checkpointing))
+
+    def _weight_reader(self, net: nn.Module, dtype: torch.dtype) -> ReadWeight:
+        """The model's LoRAs run beside their layers, but a DoRA meets the sum."""
+
+        def stored(key: str) -> Tensor:
+            return dense_weight(net.get_submodule(key.removesuffix(".weight"))).to(self.device)
+
+        @cache
+        def below() -> dict[str, list[Step]]:
+            updates = [update for lora in self.model.loras for update in lora.updates if update.role == "dit"]
+            return steps_of(updates, lambda key: stored(key).float())
+
+        return lambda path: merged(stored(f"{path}.weight"), below().get(f"{path}.weight", [])).to(dtype)
 
     def review(self, lora: Path, report: Report) -> None:
         report_loras(self.model.loras, report)

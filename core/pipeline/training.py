@@ -88,4 +88,4 @@ def train_lora(
             on_event(run, event)
     if ranks.is_main:
         save_png(run.plot, loss_plot(run.events()))
-    return Trained(run, cache, plan.settings, report)
+    return Trained(run, cache, plan.counted(cache).settings, report)

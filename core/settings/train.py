@@ -9,13 +9,14 @@ from ..limits import MAX_SEED, within
 from .dataset import MediaSpec
 from .declaring import check, setting
 from .model import Defaults
+from .optimizer_args import normal_form, parse_arguments
 from .preview_lines import PreviewLine
 from .request import MAX_FRAMES, MAX_SIDE, SIZE_STEP, Request
 
-SCHEDULES = ("constant", "linear", "cosine")
+SCHEDULES = ("constant", "linear", "cosine", "cosine_with_restarts")
 TASKS = ("text", "image-to-video")
 OPTIMIZERS = ("adamw", "adamw8bit", "prodigy", "schedulefree", "muon")
-ADAPTERS = ("lora", "lokr", "loha")
+ADAPTERS = ("lora", "lokr", "loha", "dora")
 TIMESTEP_SAMPLINGS = ("shift", "sigmoid", "uniform", "flux_shift", "sigma", "logit_normal", "mode", "logsnr")
 LOSS_WEIGHTINGS = ("none", "sigma_sqrt", "cosmap")
 MAX_STEPS = 10_000_000
@@ -23,7 +24,7 @@ MAX_PREVIEWS = 16
 _BUCKET = "that of the commonest bucket"
 
 FREE_ON_RESUME = re.compile(
-    r"steps|(save|validate)_every|keep_last|gradient_checkpointing|.*_memory|(store|preview)_.*"
+    r"steps|epochs|(save|validate)_every|keep_last|gradient_checkpointing|.*_memory|(store|preview)_.*"
 )
 """Settings that may differ when a run continues, as they don't change the steps already taken."""
 
@@ -53,7 +54,9 @@ class TrainSettings:
 
     optimizer: str = setting("adamw", "prodigy finds its own rate. schedulefree needs no schedule.", choices=OPTIMIZERS)
     weight_decay: float = setting(0.01, "Pulls the adapter towards zero.", 0, 10)
-    adapter: str = setting("lora", "All open in the stock loader. lokr makes the smallest files.", choices=ADAPTERS)
+    adapter: str = setting(
+        "lora", "All open in Load LoRA. lokr makes the smallest files. dora also trains magnitudes.", choices=ADAPTERS
+    )
     lokr_factor: int = setting(
         0, "The most rows of LoKr's left matrix. Lower gives a larger file; 0 the smallest.", 0, 1024
     )
@@ -89,11 +92,20 @@ class TrainSettings:
     preview_height: int | None = setting(None, "In pixels.", SIZE_STEP, MAX_SIDE, step=SIZE_STEP, unset=_BUCKET)
     preview_frames: int | None = setting(None, "A clip's length.", 1, MAX_FRAMES, unset=_BUCKET)
 
+    epochs: int = setting(0, "Passes over the dataset, in place of steps. 0 goes by steps.", 0, MAX_STEPS)
+    schedule_cycles: int = setting(3, "How often cosine_with_restarts falls from the full rate.", 1, 10_000)
+    optimizer_args: str = setting("", "Further arguments of the optimizer, as in kohya: betas=0.9,0.99 eps=1e-8")
+    ema_decay: float = setting(
+        0.0, "Saves and previews a moving average of the weights. 0.99 is usual; 0 is off.", 0, 0.9999, step=0.001
+    )
+    preservation_weight: float = setting(
+        1.0, "How firmly output preservation holds, once a class_word turns it on.", 0.001, 1000
+    )
+
     def __post_init__(self) -> None:
         check(self)
         within("min_timestep", self.min_timestep, 0, self.max_timestep)
-        cuts = self.cut_below > 0 or self.cut_above < 1000
-        if cuts and max(self.cut_below, self.min_timestep) >= min(self.cut_above, self.max_timestep):
+        if self.cuts and max(self.cut_below, self.min_timestep) >= min(self.cut_above, self.max_timestep):
             raise KilnError(
                 f"No timestep from {self.min_timestep} to {self.max_timestep} lies in the range of "
                 f"{self.cut_below} to {self.cut_above}: widen one of them."
@@ -103,8 +115,17 @@ class TrainSettings:
         within("The number of preview prompts", len(self.preview_prompts), 0, MAX_PREVIEWS)
         if self.optimizer == "schedulefree" and self.schedule != "constant":
             raise KilnError(f"schedulefree averages weights in place of a {self.schedule} schedule: choose constant.")
+        if self.optimizer == "schedulefree" and self.ema_decay:
+            raise KilnError("schedulefree already saves an average of the weights: set ema_decay to 0.")
+        decay = parse_arguments(self.optimizer_args).get("weight_decay", self.weight_decay)
+        if self.weight_decay not in (decay, TrainSettings.weight_decay):
+            raise KilnError(f"weight_decay is {self.weight_decay:g}, and {decay} in optimizer_args: give only one.")
         self.block_ranges()
         self.previews()
+
+    @property
+    def cuts(self) -> bool:
+        return self.cut_below > 0 or self.cut_above < 1000
 
     def block_ranges(self) -> list[range]:
         ranges = []
@@ -141,4 +162,5 @@ class TrainSettings:
             learning_rate=self.learning_rate or rates.get(self.optimizer, defaults.learning_rate),
             timestep_sampling=defaults.timestep_sampling if own_way else self.timestep_sampling,
             timestep_shift=self.timestep_shift or defaults.timestep_shift,
+            optimizer_args=normal_form(self.optimizer_args),
         )

@@ -16,3 +16,5 @@ class Workload:
     checkpointing: bool = True
     vae_tile: int | None = None
     """None if nothing is decoded, 0 for one piece."""
+    averaged: bool = False
+    """Whether a moving average of the trained values is kept."""

@@ -54,6 +54,7 @@ def train(
     Of several ranks only the first touches `run`.
     """
     ranks = ranks or Ranks()
+    plan = plan.counted(cache)
     settings = plan.settings
     if cache.settings.start_frames != (settings.task == "image-to-video"):
         raise KilnError(f"The cache in {cache.store.folder} was not built for the task {settings.task}: build it so.")
@@ -71,7 +72,8 @@ def train(
             standing = _rewind(run, settings, loader, report)
         first, due, finished = ranks.gather(standing)[0]
         if finished:
-            report.note(f"The run had already reached step {first}: raise the steps to train on.")
+            length = "epochs" if settings.epochs else "steps"
+            report.note(f"The run had already reached step {first}: raise the {length} to train on.")
             if ranks.is_main:
                 describe_outcome(model, run, loader, report)
             return
@@ -82,6 +84,10 @@ def train(
             previews.encode(partial(progress, "Encoding preview prompts", 0, 1))
         adapter = Adapter(plan.layers, settings, model.device)
         network = stack.enter_context(model.load(adapter, settings.gradient_checkpointing, progress, report))
+        if plan.start and not first:  # Before the trainer, whose average starts from these weights.
+            load_start(adapter, plan.start)
+            report.note(f"Started from {plan.start.path.name}.")
+            report.notes += plan.start.warnings(plan.start.path.name)
         trainer = Trainer(network, adapter, settings, ranks)
         stack.callback(trainer.release)
         if held:
@@ -89,10 +95,6 @@ def train(
         if first:
             _restore(trainer, run, first)
             report.note(f"Continued from step {first}.")
-        elif plan.start:
-            load_start(adapter, plan.start)
-            report.note(f"Started from {plan.start.path.name}.")
-            report.notes += plan.start.warnings(plan.start.path.name)
         if first < settings.steps:
             network.check_gradients(loader.smallest(), in_range(0.5, settings), report)
         describe_trainer(trainer, loader, report)
@@ -182,6 +184,8 @@ class _StepLoop:
         result = trainer.train_step(draws)
         if not result.suspects:
             figures = {name: getattr(result, name) for name in ("loss", "learning_rate", "gradient_norm", "epoch")}
+            if result.preservation_loss is not None:
+                figures["preservation_loss"] = result.preservation_loss
             pace = meter.figures(time.perf_counter() - began, trainer.settings.steps - trainer.step)
             return self._log("step", **figures, **pace)
         names = [path.name for path in dict.fromkeys(result.suspects)]

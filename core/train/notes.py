@@ -56,6 +56,9 @@ def describe_trainer(trainer: Trainer, loader: BatchLoader, report: Report) -> N
         f"{values:,} values on {len(adapter.layers)} layers"
     )
     report.engaged["optimizer"] = f"{settings.optimizer} at {settings.learning_rate:g}"
+    if settings.optimizer_args:
+        report.engaged["optimizer"] += f", with {settings.optimizer_args}"
+    _describe_options(settings, loader, report)
     report.engaged["precision"] = f"{dtype_name(network.dtype)} on {network.device}, LoRA and loss in fp32"
     if trainer.loss_scale > 1:
         report.engaged["loss scaling"] = "keeps fp16's gradients in range"
@@ -69,3 +72,19 @@ def describe_trainer(trainer: Trainer, loader: BatchLoader, report: Report) -> N
         report.not_engaged["pinned memory"] = "it needs CUDA"
     if settings.validate_every and not loader.held_out:
         report.not_engaged["validation"] = "the dataset holds nothing out: give it a validation split"
+
+
+def _describe_options(settings: TrainSettings, loader: BatchLoader, report: Report) -> None:
+    if settings.epochs:
+        report.engaged["epochs"] = f"{settings.epochs} of {loader.batches_per_epoch} batches, {settings.steps} steps"
+    if settings.cuts:
+        report.engaged["noise levels"] = f"only from {settings.cut_below} to {settings.cut_above} of 1000"
+    if settings.ema_decay:
+        report.engaged["EMA"] = f"decay {settings.ema_decay:g}; files, previews and validation use the average"
+    if settings.schedule != "cosine_with_restarts" and settings.schedule_cycles != TrainSettings.schedule_cycles:
+        report.not_engaged["schedule_cycles"] = "it needs the schedule cosine_with_restarts"
+    if preserved := sum(bool(entry.class_texts) for entry in loader.training):
+        items = f"{preserved} of {len(loader.training)} items"
+        report.engaged["output preservation"] = f"at weight {settings.preservation_weight:g}, on {items}"
+    elif settings.preservation_weight != TrainSettings.preservation_weight:
+        report.not_engaged["output preservation"] = "it needs a dataset with a trigger_word and a class_word"

@@ -1,6 +1,7 @@
 """The loss, its noise levels, and the learning rate over time."""
 
 import math
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -9,27 +10,36 @@ from ..cache.batch import Batch
 from ..errors import KilnError
 from ..schedule import shifted
 from ..settings.train import TrainSettings
-from .trainable import TrainingNetwork
+from .adapter.adapter import Adapter
+from .cutting import Interval, preimage
+from .trainable import PredictionError, TrainingNetwork
 
 _MODE_SCALE = 1.29
 _LEAST_SIGMA = 0.001
-_CUT_CANDIDATES = 4096
-_CUT_ROUNDS = 1000
+_FROM_UNIFORM = ("uniform", "sigma", "mode")
+"""The other modes start from a normal variable."""
 
 
 def draw_levels(count: int, settings: TrainSettings, generator: torch.Generator, tokens: int = 256) -> Tensor:
     """Noise levels in 0..1. `tokens`, per frame, matters to flux_shift alone."""
-    if (settings.cut_below, settings.cut_above) == (0, 1000):
-        return _uncut_levels(count, settings, generator, tokens)
-    kept = torch.empty(0)
-    for _ in range(_CUT_ROUNDS):
-        levels = _uncut_levels(_CUT_CANDIDATES, settings, generator, tokens)
-        kept = torch.cat([kept, levels[(levels >= settings.cut_below / 1000) & (levels < settings.cut_above / 1000)]])
-        if len(kept) >= count:
-            return kept[:count]
+    if not settings.cuts:
+        draw = torch.rand if settings.timestep_sampling in _FROM_UNIFORM else torch.randn
+        return _levels(draw(count, generator=generator), settings, tokens)
+    levels = _levels(cut_interval(settings, tokens).draw(count, generator), settings, tokens).float()
+    # Rounding must not carry a level across the cut, to the other expert's side.
+    edges = torch.tensor([settings.cut_below, settings.cut_above]) / 1000
+    return levels.clamp(*edges.nextafter(edges.flip(0)))
+
+
+@lru_cache(maxsize=64)
+def cut_interval(settings: TrainSettings, tokens: int = 256) -> Interval:
+    normal = settings.timestep_sampling not in _FROM_UNIFORM
+    levels = partial(_levels, settings=settings, tokens=tokens)
+    if interval := preimage(levels, normal, settings.cut_below / 1000, settings.cut_above / 1000):
+        return interval
     raise KilnError(
-        f"{settings.timestep_sampling} hardly ever draws a timestep from {settings.cut_below} to {settings.cut_above}: "
-        "change timestep_shift, or choose uniform."
+        f"{settings.timestep_sampling} never draws a timestep from {settings.cut_below} to {settings.cut_above}: "
+        "raise timestep_scale, or choose uniform."
     )
 
 
@@ -39,15 +49,14 @@ def in_range(share: float, settings: TrainSettings) -> float:
     return low + share * (high - low)
 
 
-def _uncut_levels(count: int, settings: TrainSettings, generator: torch.Generator, tokens: int) -> Tensor:
-    """By the modes of kohya's trainers."""
+def _levels(variable: Tensor, settings: TrainSettings, tokens: int) -> Tensor:
+    """By the modes of kohya's trainers. Each is monotone in the random variable."""
     mode, mean, scale = settings.timestep_sampling, settings.timestep_mean, settings.timestep_scale
-    if mode in ("uniform", "sigma", "mode"):
-        levels = torch.rand(count, generator=generator)
-        if mode == "mode":
-            levels = levels + (scale or _MODE_SCALE) * ((levels * math.pi / 2).cos().square() - 1 + levels)
-    else:
-        normal = torch.randn(count, generator=generator) * (scale or 1.0) + mean
+    levels = variable
+    if mode == "mode":
+        levels = levels + (scale or _MODE_SCALE) * ((levels * math.pi / 2).cos().square() - 1 + levels)
+    elif mode not in _FROM_UNIFORM:
+        normal = variable * (scale or 1.0) + mean
         levels = (normal * {"logit_normal": -1, "logsnr": -0.5}.get(mode, 1)).sigmoid()
     if mode == "flux_shift":
         levels = shifted(levels, math.exp(0.5 + (1.15 - 0.5) * (tokens - 256) / (4096 - 256)))
@@ -72,8 +81,35 @@ def training_loss(
     noise = torch.randn(batch.latents.shape, generator=generator).to(network.device)
     batch, levels = batch.to(network.device), levels.to(network.device)
     error = network.prediction_error(batch.latents, noise, levels, batch.conditions, generator)
-    by_level = loss_weights(levels, weighting)
-    loss = (error.picture.square() * (batch.weights * by_level.view(-1, 1, 1, 1, 1))).mean()
+    return _mean_square(error, loss_weights(levels, weighting), batch.weights)
+
+
+def preservation_loss(
+    network: TrainingNetwork,
+    adapter: Adapter,
+    batch: Batch,
+    levels: Tensor,
+    generator: torch.Generator,
+    weighting: str = "none",
+) -> Tensor:
+    """How far the adapter moves the prediction for the class captions. Masks don't apply: all of it is to stay.
+
+    With `generator` as `training_loss` got it, the noisy latents are the same.
+    """
+    noise = torch.randn(batch.latents.shape, generator=generator).to(network.device)
+    batch, levels = batch.to(network.device), levels.to(network.device)
+    rows = [row for row, conditions in enumerate(batch.class_conditions) if conditions]
+    inputs = batch.latents[rows], noise[rows], levels[rows], list(filter(None, batch.class_conditions))
+    with torch.no_grad(), adapter.switched_off():
+        base = network.prediction_error(*inputs, torch.Generator().set_state(generator.get_state()))
+    own = network.prediction_error(*inputs, generator)
+    sound = None if own.sound is None or base.sound is None else own.sound - base.sound
+    drift = PredictionError(own.picture - base.picture, sound)  # The target cancels.
+    return _mean_square(drift, loss_weights(levels[rows], weighting)) * len(rows) / len(levels)
+
+
+def _mean_square(error: PredictionError, by_level: Tensor, by_place: Tensor | float = 1.0) -> Tensor:
+    loss = (error.picture.square() * (by_place * by_level.view(-1, 1, 1, 1, 1))).mean()
     if error.sound is not None:
         loss = loss + (error.sound.square().mean(dim=1) * by_level).mean()
     return loss
@@ -84,6 +120,9 @@ def learning_rate(settings: TrainSettings, step: int) -> float:
     assert settings.learning_rate
     if step < settings.warmup_steps:
         return settings.learning_rate * (step + 1) / settings.warmup_steps
-    done = (step - settings.warmup_steps) / max(1, settings.steps - settings.warmup_steps)
-    factor = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
+    taken, span = step - settings.warmup_steps, max(1, settings.steps - settings.warmup_steps)
+    if settings.schedule == "cosine_with_restarts":
+        taken = taken * settings.schedule_cycles % span
+    done = taken / span
+    factor = {"constant": 1.0, "linear": 1 - done}.get(settings.schedule, (1 + math.cos(math.pi * done)) / 2)
     return settings.learning_rate * factor

@@ -1,6 +1,7 @@
 """Optimizers from libraries, and their state as plain tensors."""
 
 import importlib
+import inspect
 import json
 import sys
 from collections.abc import Iterable
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import KilnError
+from ..errors import KilnError, brief
+from ..settings.optimizer_args import is_number, parse_arguments
 from ..settings.train import TrainSettings
 
 _CLASSES = {
@@ -20,6 +22,10 @@ _CLASSES = {
     "muon": ("torch.optim", "Muon", "torch"),
 }
 _LAYOUT = "layout"
+_WITHHELD = {"params", "lr", "maximize", "fused", "foreach", "capturable", "differentiable"}
+_WITHHELD |= {"args", "optim_bits", "is_paged", "fsdp_in_use"}
+"""They are about where and how a step runs, which the trainer decides."""
+_TRIAL_STEPS = 2
 
 
 def optimizer_class(name: str) -> Any:
@@ -36,13 +42,62 @@ def optimizer_class(name: str) -> Any:
         ) from error
 
 
+def check_optimizer(settings: TrainSettings, device: torch.device) -> None:
+    """Libraries check few of their arguments, and some only in a step. So the arguments are tried on a small matrix."""
+    if not _arguments(settings):
+        return
+    try:
+        with torch.inference_mode(False):
+            weight = nn.Parameter(torch.ones(4, 4, device=device))
+            optimizer = make_optimizer([weight], settings, device)
+            for _ in range(_TRIAL_STEPS):
+                weight.grad = torch.eye(4, device=device)  # With zeros, as an adapter's first gradient has.
+                optimizer.step()
+        fault = "" if weight.isfinite().all() else "the weights become NaN"
+    except (ValueError, TypeError, ArithmeticError, AssertionError, RuntimeError) as error:
+        fault = brief(error)
+    if fault:
+        raise KilnError(
+            f"{settings.optimizer} cannot step with {settings.optimizer_args} ({fault}): correct optimizer_args."
+        )
+
+
+def _arguments(settings: TrainSettings) -> dict[str, Any]:
+    """`optimizer_args`, each of the kind that the library's default has."""
+    signature = inspect.signature(optimizer_class(settings.optimizer)).parameters
+    defaults = {name: p.default for name, p in signature.items() if name not in _WITHHELD and p.default is not p.empty}
+    takes = f"{settings.optimizer} takes {', '.join(sorted(defaults))}"
+    arguments = parse_arguments(settings.optimizer_args)
+    for name, value in arguments.items():
+        if name not in defaults:
+            remedy = "set learning_rate instead" if name == "lr" else "correct it or leave it out"
+            raise KilnError(f"optimizer_args has {name[:40]}, but {takes}: {remedy}.")
+        if wanted := _wanted(name, value, defaults[name]):
+            raise KilnError(f"optimizer_args gives {name} as {value}: give {wanted} ({takes}).")
+    return {name: tuple(map(float, value)) if isinstance(value, tuple) else value for name, value in arguments.items()}
+
+
+def _wanted(name: str, value: Any, default: Any) -> str | None:
+    """In words, if `value` is something else."""
+    if isinstance(default, bool):
+        return None if isinstance(value, bool) else "True or False"
+    if isinstance(default, int | float):
+        return None if is_number(value) else "a number"
+    if isinstance(default, tuple):
+        if not isinstance(value, tuple) or len(value) != len(default):
+            return f"{len(default)} numbers, such as {','.join(map(str, default))}"
+        if name == "betas" and not all(0 <= beta < 1 for beta in value):
+            return "numbers from 0 to below 1"
+    return None
+
+
 def make_optimizer(parameters: Iterable[nn.Parameter], settings: TrainSettings, device: torch.device) -> Any:
     extras: dict[str, dict[str, Any]] = {
         "adamw": {"fused": device.type in ("cpu", "cuda")},
         "prodigy": {"use_bias_correction": True, "safeguard_warmup": settings.warmup_steps > 0},
         "muon": {"adjust_lr_fn": "match_rms_adamw"},
     }
-    options = extras.get(settings.optimizer, {}) | {"weight_decay": settings.weight_decay}
+    options = extras.get(settings.optimizer, {}) | {"weight_decay": settings.weight_decay} | _arguments(settings)
     if settings.learning_rate:
         options["lr"] = settings.learning_rate
     optimizer = optimizer_class(settings.optimizer)(list(parameters), **options)

@@ -6,16 +6,19 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from ..cache.index import Cache
+from ..data.batches import steps_per_epoch
 from ..errors import KilnError
 from ..report import Report
-from ..settings.train import FREE_ON_RESUME, TrainSettings
+from ..settings.train import FREE_ON_RESUME, MAX_STEPS, TrainSettings
 from ..settings.workload import Workload
 from ..weights.lora import Lora
 from .adapter.adapter import factor_shapes
 from .adapter.layers import Layer, chosen_layers
 from .adapter.start import fitted
 from .loader import BatchLoader
-from .optimizers import optimizer_class
+from .objective import cut_interval
+from .optimizers import check_optimizer
 from .trainable import Trainable
 
 
@@ -27,6 +30,17 @@ class RunPlan:
     """Its name, and `Trainable.identity`."""
     layers: list[Layer]
     start: Lora | None
+
+    def counted(self, cache: Cache) -> "RunPlan":
+        """With the steps that its epochs come to on this data, rounded up for each epoch as kohya's trainers do."""
+        settings = self.settings
+        if not settings.epochs:
+            return self
+        batches = steps_per_epoch([entry.item for entry in cache.entries if not entry.item.validation])
+        steps = settings.epochs * max(1, math.ceil(batches / settings.accumulation))
+        if steps > MAX_STEPS:
+            raise KilnError(f"{settings.epochs:,} epochs are {steps:,} steps, more than {MAX_STEPS:,}: give fewer.")
+        return replace(self, settings=replace(settings, steps=steps))
 
     def record(self) -> dict[str, Any]:
         """The settings as JSON. The file to start from is known by its content, so it may move."""
@@ -44,7 +58,6 @@ class RunPlan:
 
 def plan_run(model: Trainable, settings: TrainSettings, ranks: int = 1) -> RunPlan:
     model.check()
-    optimizer_class(settings.optimizer)
     title, media = model.encoders.title, model.encoders.media
     layers = chosen_layers(model.layers(), settings, title)
     if settings.preview_prompts and not media.video and (settings.preview_frames or 1) > 1:
@@ -56,6 +69,9 @@ def plan_run(model: Trainable, settings: TrainSettings, ranks: int = 1) -> RunPl
     if start:
         settings = fitted(settings, start, {layer.path for layer in layers})
     settings = replace(settings.filled(model.defaults), accumulation=settings.accumulation * ranks)
+    check_optimizer(settings, model.device)
+    if settings.cuts and settings.timestep_sampling != "flux_shift":  # Which depends on the size of a batch.
+        cut_interval(settings)
     return RunPlan(settings, {"name": model.name, **model.identity()}, layers, start)
 
 
@@ -76,6 +92,7 @@ def fitted_to_memory(
         trained_values=sum(map(math.prod, shapes)),
         checkpointing=settings.gradient_checkpointing,
         vae_tile=model.encoders.tile if settings.preview_prompts else None,
+        averaged=bool(settings.ema_decay),
     )
     model, workload = model.fitted(workload, report)
     return model, replace(settings, gradient_checkpointing=workload.checkpointing)

@@ -1,7 +1,7 @@
 """One optimizer step, validation, and the state that carries a run across a restart."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..settings.train import TrainSettings
 from .adapter.adapter import Adapter
+from .average import MovingAverage
 from .loader import SeededBatch
-from .objective import draw_levels, in_range, learning_rate, training_loss
+from .objective import draw_levels, in_range, learning_rate, preservation_loss, training_loss
 from .optimizers import averages, make_optimizer, pack_state, unpack_state
 from .ranks import Ranks
 from .trainable import TrainingNetwork
@@ -33,12 +34,19 @@ class StepResult:
     """If the loss or the gradient was not finite: the items to look at. The step was then skipped."""
     learning_rate: float
     """With Prodigy, times the step size that it has found."""
+    preservation_loss: float | None
+    """Before its weight, and no part of `loss`. None if no item of the step had a class caption."""
 
 
 class _BatchResult(NamedTuple):
-    loss: float
+    losses: list[float]
+    """The training loss, and that of output preservation if there is one."""
     epoch: int
     paths: list[str]
+
+    @property
+    def finite(self) -> bool:
+        return all(map(math.isfinite, self.losses))
 
 
 class Trainer:
@@ -53,6 +61,7 @@ class Trainer:
         self._parameters = list(adapter.parameters.values())
         with torch.inference_mode(False):
             self.optimizer = make_optimizer(self._parameters, settings, network.device)
+        self._average = MovingAverage(adapter.parameters, settings.ema_decay) if settings.ema_decay else None
         self._most_loss_scale = _FP16_LOSS_SCALE if network.dtype == torch.float16 else 1.0
         self.loss_scale = self._most_loss_scale
         self.step = 0
@@ -69,12 +78,12 @@ class Trainer:
         scale = self.loss_scale
         taken = [(draw, self._backward(draw, scale)) for draw in draws]
         norm, results = self._reduce(taken, scale)
-        while scale > 1 and not math.isfinite(norm) and all(math.isfinite(result.loss) for result in results):
+        while scale > 1 and not math.isfinite(norm) and all(result.finite for result in results):
             # The scale overflowed, not the model: take the same batches again, so that no step is lost to it.
             self.optimizer.zero_grad()
             scale = max(1.0, scale / 4)
             norm, results = self._reduce([(draw, self._backward(draw, scale)) for draw, _ in taken], scale)
-        faulty = [result for result in results if not math.isfinite(result.loss)]
+        faulty = [result for result in results if not result.finite]
         if not faulty and not math.isfinite(norm):
             faulty = results
         suspects = tuple(Path(path) for result in faulty for path in result.paths)
@@ -85,6 +94,8 @@ class Trainer:
             for group in self.optimizer.param_groups:
                 group["lr"] = rate
             self.optimizer.step()
+            if self._average:
+                self._average.update(self.step + 1)
         self.step += 1
         self.bad_steps = self.bad_steps + 1 if suspects else 0
         if not suspects:
@@ -93,9 +104,12 @@ class Trainer:
             self.loss_scale = min(self._most_loss_scale, 2 * self.loss_scale)
         self.consistent = True
         self.optimizer.zero_grad()
+        self.adapter.refresh()
         rate *= self.optimizer.param_groups[0].get("d", 1)
-        loss = sum(result.loss for result in results) / len(results)
-        return StepResult(loss, norm, max(result.epoch for result in results), suspects, rate)
+        loss = sum(result.losses[0] for result in results) / len(results)
+        drifts = [drift for result in results for drift in result.losses[1:]]
+        drift = sum(drifts) / len(results) if drifts else None
+        return StepResult(loss, norm, max(result.epoch for result in results), suspects, rate, drift)
 
     def _reduce(self, taken: list[tuple[SeededBatch, Tensor]], scale: float) -> tuple[float, list[_BatchResult]]:
         """Sum the gradients of all ranks, unscale and clip them. Returns their norm, and every rank's batches."""
@@ -103,7 +117,7 @@ class Trainer:
         if scale != 1:
             torch._foreach_div_([p.grad for p in self._parameters if p.grad is not None], scale)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, self.settings.max_grad_norm or math.inf).item()
-        own = [_BatchResult(loss.item(), draw.epoch, list(map(str, draw.batch.paths))) for draw, loss in taken]
+        own = [_BatchResult(losses.tolist(), draw.epoch, list(map(str, draw.batch.paths))) for draw, losses in taken]
         return norm, [_BatchResult(*result) for results in self.ranks.gather(own) for result in results]
 
     @torch.inference_mode(False)
@@ -115,11 +129,18 @@ class Trainer:
         self.optimizer.zero_grad()
 
     def _backward(self, draw: SeededBatch, scale: float) -> Tensor:
-        generator = draw.generator()
-        levels = draw_levels(len(draw.batch.latents), self.settings, generator, draw.tokens)
-        loss = training_loss(self.network, draw.batch, levels, generator, self.settings.loss_weighting)
-        (loss * scale / self.settings.accumulation).backward()
-        return loss.detach()
+        """Returns `_BatchResult.losses`. Each goes backward by itself, so that only one graph is held at a time."""
+        settings, batch, generator = self.settings, draw.batch, draw.generator()
+        levels = draw_levels(len(batch.latents), settings, generator, draw.tokens)
+        before_noise = generator.get_state()
+        loss = training_loss(self.network, batch, levels, generator, settings.loss_weighting)
+        (loss * scale / settings.accumulation).backward()
+        if not any(batch.class_conditions):
+            return loss.detach()[None]
+        generator.set_state(before_noise)
+        drift = preservation_loss(self.network, self.adapter, batch, levels, generator, settings.loss_weighting)
+        (drift * settings.preservation_weight * scale / settings.accumulation).backward()
+        return torch.stack([loss, drift]).detach()
 
     def undo_skipped_step(self) -> None:
         """Don't count the last step, which was skipped and so changed nothing."""
@@ -130,19 +151,25 @@ class Trainer:
     def evaluating(self) -> Iterator[None]:
         """The adapter holds the weights to sample with and to save. Afterwards it is as before, to the last bit."""
         with torch.inference_mode(False), torch.no_grad():
-            if not averages(self.optimizer):
+            if not (self._average or averages(self.optimizer)):
                 yield
                 return
             training = [parameter.clone() for parameter in self._parameters]
             self.consistent = False
-            self.optimizer.eval()
+            if self._average:
+                self._average.apply()
+            else:
+                self.optimizer.eval()
             try:
+                self.adapter.refresh()
                 yield
             finally:
-                self.optimizer.train()  # Undoes eval only up to rounding.
+                if averages(self.optimizer):
+                    self.optimizer.train()  # Undoes eval only up to rounding.
                 for parameter, value in zip(self._parameters, training, strict=True):
                     parameter.copy_(value)
                 self.consistent = True
+                self.adapter.refresh()
 
     def validate(self, draws: Iterable[SeededBatch]) -> float:
         """The mean loss over all ranks' draws, at fixed noise levels and without loss weighting."""
@@ -160,6 +187,7 @@ class Trainer:
         """Frees the memory now. After a cancel, the traceback refers to this trainer until the next collection."""
         self.optimizer.zero_grad()
         self.optimizer.state.clear()
+        self._average = None
         with torch.inference_mode(False):
             for parameter in self._parameters:
                 parameter.data = parameter.new_empty(0)
@@ -168,19 +196,26 @@ class Trainer:
         return {
             "bad_steps": torch.tensor([self.bad_steps]),
             **({"loss_scale": torch.tensor([self.loss_scale])} if self._most_loss_scale > 1 else {}),
-            **{f"weight/{name}": p.detach().to("cpu", copy=True) for name, p in self.adapter.parameters.items()},
+            **{key: weight.detach().to("cpu", copy=True) for key, weight in self._weights().items()},
             **{f"optimizer/{key}": value for key, value in pack_state(self.optimizer).items()},
         }
 
     def fits(self, tensors: dict[str, Tensor]) -> bool:
         """Whether a state holds the weights of this adapter."""
-        stored = {key: tensor.shape for key, tensor in tensors.items() if key.startswith("weight/")}
-        return stored == {f"weight/{name}": parameter.shape for name, parameter in self.adapter.parameters.items()}
+        stored = {key: tensor.shape for key, tensor in tensors.items() if key.startswith(("weight/", "average/"))}
+        return stored == {key: weight.shape for key, weight in self._weights().items()}
+
+    def _weights(self) -> dict[str, Tensor]:
+        """By their keys in a state."""
+        kinds: dict[str, Mapping[str, Tensor]]
+        kinds = {"weight": self.adapter.parameters, "average": self._average.values if self._average else {}}
+        return {f"{kind}/{name}": weight for kind, weights in kinds.items() for name, weight in weights.items()}
 
     @torch.inference_mode(False)
     def restore(self, step: int, tensors: dict[str, Tensor]) -> None:
-        for name, parameter in self.adapter.parameters.items():
-            parameter.data.copy_(tensors[f"weight/{name}"])
+        for key, weight in self._weights().items():
+            weight.data.copy_(tensors[key])
+        self.adapter.refresh()
         unpack_state(self.optimizer, {key.removeprefix("optimizer/"): value for key, value in tensors.items()})
         self.step = step
         self.bad_steps = int(tensors["bad_steps"])

@@ -117,7 +117,7 @@ class ModuleReader:
                 yield Update(site.role, site.layer, "dora", factors, site.source, magnitude=magnitude)
             elif kind == "lokr":
                 yield Update(site.role, site.layer, kind, factors, site.source)
-            elif own := _own_rows(factors, site.source):
+            elif own := own_rows(factors, site.source):
                 yield Update(site.role, site.layer, kind, own, WeightSlice(site.source.key), site.parameter)
 
     def _scale(self, module: Module, rank: int | None) -> float:
@@ -171,7 +171,7 @@ def _matrix(tensor: Tensor) -> Tensor:
     return tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(-1, 1)
 
 
-def _own_rows(factors: Factors, source: WeightSlice) -> dict[str, Tensor]:
+def own_rows(factors: Factors, source: WeightSlice) -> dict[str, Tensor]:
     """Empty if they are all zero. A fused module that began as three has zeros off its block diagonal, which go."""
     if "diff" in factors:
         rows = source.rows(factors["diff"])

@@ -44,9 +44,9 @@ def test_the_stock_loader_agrees(stock_dits, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "title"), [("lora-columns", "DoRA"), ("differences", "weight difference")])
-def test_a_run_does_not_start_from_one_and_trains_on_top_of_it(kiln, name, title):
+def test_a_lora_does_not_start_from_one_and_trains_on_top_of_it(kiln, name, title):
     model, _ = lora_files.stack(kiln.model, name, kiln.folder)
-    with pytest.raises(KilnError, match=f"{title}, which no run can train"):
+    with pytest.raises(KilnError, match=f"{title}(, which no run can train|: set adapter to dora)"):
         kiln.train(start_from=model.loras[0].path)
     with torch.inference_mode():
         trained = replace(kiln, model=model).train(steps=1, adapter="lokr")

@@ -26,6 +26,7 @@ KINDS = {
     "some-layers": {"layers": "attn", "blocks": "1"},
     "loha": {"adapter": "loha"},
     "lokr": {"adapter": "lokr", "lokr_factor": 4},
+    "dora": {"adapter": "dora"},
     "lokr-whole": {"adapter": "lokr", "rank": 64, "alpha": 24.0},
 }
 CASES = [(family, kind) for family in ("anima", "hunyuan15") for kind in KINDS]
@@ -53,6 +54,7 @@ def cases(stock_dits, tmp_path_factory):
             assert torch.equal(velocity(model, loaded), base), "a fresh adapter changes nothing"
             for parameter in adapter.parameters.values():
                 parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
+            adapter.refresh()
             own, file = velocity(model, loaded), kit.saved(adapter.export(), folder / f"{family}-{kind}.safetensors")
         assert (own - base).abs().max() > 50 * ATOL
         made[family, kind] = Case(model, settings, file, own)
@@ -64,7 +66,7 @@ def test_apply_lora_gives_the_trainers_output(cases, key):
     case = cases[key]
     halves = case.model.with_lora(case.file, 0.25).with_lora(case.file, 0.75)
     assert not halves.loras[0].unused
-    for model in (case.model.with_lora(case.file), halves):
+    for model in [case.model.with_lora(case.file)] + [halves] * (key[1] != "dora"):  # Two halves of a DoRA multiply.
         torch.testing.assert_close(output_of(model), case.own, atol=ATOL, rtol=0)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from ...patching import patched
 from ...settings.train import TrainSettings
 from ...weights.factors import SCALED, Factors, fuse, multiply, rank_of
+from ...weights.quantized import dense_weight
 from .layers import Layer
+from .magnitudes import MAGNITUDE, Lengths, ReadWeight, measure
 
-_ZERO = ("up", "lokr_w2", "lokr_w2_a", "hada_w2_a")
+_ZERO = ("up", "lokr_w2", "lokr_w2_a", "hada_w2_a", MAGNITUDE)
 """One factor of each kind starts at zero, so that training starts from the base model."""
-_FILE_NAMES = {"down": "lora_down.weight", "up": "lora_up.weight"}
+_FILE_NAMES = {"down": "lora_down.weight", "up": "lora_up.weight", MAGNITUDE: "dora_scale"}
 
 
 class Adapter:
@@ -36,31 +38,83 @@ class Adapter:
         generator = torch.Generator().manual_seed(settings.seed)
         made: dict[tuple[str, str], nn.Parameter] = {}
         self.layers: dict[str, dict[str, nn.Parameter]] = {layer.path: {} for layer in layers}
-        """Each layer's factors. Layers that the host fuses share LoKr's right matrix."""
+        """Each layer's factors. Layers that the host fuses share LoKr's right matrix and DoRA's magnitudes."""
         for layer in layers:
             for name, shape in factor_shapes(layer.shape, settings).items():
-                key = (layer.module if name.startswith("lokr_w2") else layer.path, name)
+                key = (layer.module if name.startswith(("lokr_w2", MAGNITUDE)) else layer.path, name)
                 if key not in made:
                     made[key] = nn.Parameter(_initial(name, shape, generator).to(device))
                 self.layers[layer.path][name] = made[key]
         names = {factor: f"{path}.{name}" for path, factors in self.layers.items() for name, factor in factors.items()}
         self.parameters = {name: factor for factor, name in names.items()}
 
+        self.lengths: dict[str, Lengths] = {}
+        """Of a DoRA, by layer. They are measured when it is attached."""
+        for paths in self._modules.values():
+            if (magnitude := self.layers[paths[0]].get(MAGNITUDE)) is not None:
+                self.lengths |= dict.fromkeys(paths, Lengths(torch.zeros_like(magnitude), torch.zeros_like(magnitude)))
+        self._read: ReadWeight | None = None
+        self._base_is_measured = False
+        self._on = True
+
     @contextmanager
-    def attached(self, net: nn.Module) -> Iterator[None]:
+    def attached(self, net: nn.Module, read: ReadWeight | None = None) -> Iterator[None]:
+        """Only a DoRA calls `read`. Without one, it takes the weights as the layers hold them."""
         with ExitStack() as stack:
-            for path, factors in self.layers.items():
+            for path in self.layers:
                 layer = net.get_submodule(path)
-                branched = partial(_branched, layer.forward, self.kind, factors, self.alpha / self.rank)
+                scale = self.alpha / self.rank
+                branched = partial(self._forward, layer.forward, self.layers[path], self.lengths.get(path), scale)
                 stack.enter_context(patched(layer, forward=branched))
+            stack.enter_context(patched(self, _read=read or (lambda path: dense_weight(net.get_submodule(path)))))
+            self.refresh()
             yield
+
+    def switched_off(self) -> AbstractContextManager[None]:
+        """For the while, the layers compute what they do without it."""
+        return patched(self, _on=False)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """To be called whenever the factors have changed. While it is not attached, that waits until it is."""
+        if self.lengths and self._read:
+            for paths in self._modules.values():
+                parts = {path: self.layers[path] for path in paths}
+                lengths = self.lengths[paths[0]]
+                measure(lengths, parts, self.alpha / self.rank, self._read, base=not self._base_is_measured)
+            self._base_is_measured = True
+
+    def _forward(
+        self,
+        base: Callable[..., Tensor],
+        factors: Factors,
+        lengths: Lengths | None,
+        scale: float,
+        x: Tensor,
+        *more: Any,
+    ) -> Tensor:
+        """The base goes last, where checkpointing can stop short of it."""
+        if not self._on:
+            return base(x, *more)
+        kind, grown = self.kind, x
+        if lengths:  # The gains go into `down`, so that backward keeps `x` alone and not `grown` too.
+            growth = lengths.growth(factors[MAGNITUDE])
+            kind, factors = "lora", {"down": factors["down"] * (1 + growth), "up": factors["up"]}
+            grown = torch.addcmul(x, x, growth.to(x.dtype))
+        scaled = {**factors, SCALED[kind]: factors[SCALED[kind]] * scale}
+        update = multiply(kind, {name: factor.to(x.dtype) for name, factor in scaled.items()}, x)
+        result = base(grown, *more)
+        return result + update.to(result.dtype)
 
     def export(self) -> dict[str, Tensor]:
         """As the host's LoRA loader reads it. Later steps don't change it."""
         tensors: dict[str, Tensor] = {}
         for module, paths in self._modules.items():
-            parts = [self.layers[path] for path in paths]
-            factors = fuse([{name: f.detach().to("cpu", copy=True) for name, f in part.items()} for part in parts])
+            parts = [{name: f.detach().to("cpu", copy=True) for name, f in self.layers[path].items()} for path in paths]
+            factors = fuse(parts)
+            if lengths := self.lengths.get(paths[0]):
+                factors[MAGNITUDE] = lengths.for_file(self.layers[paths[0]][MAGNITUDE].detach()).cpu()
             if stored_rank := rank_of(factors):
                 factors["alpha"] = torch.tensor(self.alpha * stored_rank / self.rank)
             else:  # The host ignores the alpha of a LoKr of two whole matrices.
@@ -70,20 +124,14 @@ class Adapter:
         return tensors
 
 
-def _branched(base: Callable[..., Tensor], kind: str, factors: Factors, scale: float, x: Tensor, *more: Any) -> Tensor:
-    """The base goes last, where checkpointing can stop short of it."""
-    scaled = {**factors, SCALED[kind]: factors[SCALED[kind]] * scale}
-    update = multiply(kind, {name: factor.to(x.dtype) for name, factor in scaled.items()}, x)
-    result = base(x, *more)
-    return result + update.to(result.dtype)
-
-
 def factor_shapes(layer: tuple[int, int], settings: TrainSettings) -> dict[str, tuple[int, int]]:
     """Names, shapes and order are those of PEFT and LyCORIS. Stored runs depend on all three."""
     assert settings.rank
     (outputs, inputs), rank = layer, settings.rank
     if settings.adapter == "lora":
         return {"down": (rank, inputs), "up": (outputs, rank)}
+    if settings.adapter == "dora":
+        return {"down": (rank, inputs), "up": (outputs, rank), MAGNITUDE: (1, inputs)}
     if settings.adapter == "loha":
         pair = {"a": (outputs, rank), "b": (rank, inputs)}
         return {f"hada_w{product}_{side}": shape for product in (1, 2) for side, shape in pair.items()}

@@ -48,4 +48,10 @@ def chosen_layers(layers: Sequence[Layer], settings: TrainSettings, title: str) 
     chosen = [layer for layer in layers if named(layer) and any(layer.block in span for span in ranges)]
     if not chosen:
         raise KilnError(f"Blocks {settings.blocks[:40]} of {title} hold none of these layers: choose other ones.")
+    single = next((layer for layer in chosen if layer.shape[0] == 1), None)
+    if single and settings.adapter == "dora":  # ComfyUI tells a DoRA's axis by comparing sizes.
+        raise KilnError(
+            f"{single.path} of {title} has one output, so ComfyUI would misread its DoRA: "
+            "leave it out with layers, or choose lora."
+        )
     return chosen

@@ -3,14 +3,20 @@
 import hashlib
 import json
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import safetensors.torch
 from torch import Tensor
 
 from ...cache.index import Cache
+from ...data.batches import steps_per_epoch
+from ...data.types import Item
+from ...settings.optimizer_args import parse_arguments
 from ...settings.train import TrainSettings
 from ..adapter.layers import block_count
 from ..trainable import Trainable
+
+_DORA_ARGUMENTS = {"algo": "lora", "dora_wd": "True", "wd_on_output": "False"}
 
 
 def describe_run(model: Trainable, cache: Cache, settings: TrainSettings, name: str, started: str) -> dict[str, str]:
@@ -63,6 +69,7 @@ def describe_run(model: Trainable, cache: Cache, settings: TrainSettings, name: 
         "ss_datasets": json.dumps([dataset]),
         "framekiln.format": 1,
         "framekiln.task": settings.task,
+        **_options(settings, items),
     }
     if trigger := cache.dataset.options.trigger_word:
         values["modelspec.trigger_phrase"] = trigger
@@ -71,11 +78,29 @@ def describe_run(model: Trainable, cache: Cache, settings: TrainSettings, name: 
     return {key: str(value).encode(errors="replace").decode() for key, value in values.items()}
 
 
+def _options(settings: TrainSettings, items: Sequence[Item]) -> dict[str, object]:
+    """Only those that are on. kohya's names are used where it has any."""
+    values: dict[str, object] = {}
+    if arguments := ",".join(f"{name}={value}" for name, value in parse_arguments(settings.optimizer_args).items()):
+        values["ss_optimizer"] = f"{settings.optimizer}({arguments})"
+    if settings.epochs:
+        values |= {"ss_num_epochs": settings.epochs, "ss_num_batches_per_epoch": steps_per_epoch(items)}
+    used = {
+        "schedule_cycles": settings.schedule == "cosine_with_restarts",
+        "cut_below": settings.cuts,
+        "cut_above": settings.cuts,
+        "ema_decay": bool(settings.ema_decay),
+        "preservation_weight": any(item.class_variants for item in items),
+    }
+    return values | {f"framekiln.{name}": getattr(settings, name) for name, on in used.items() if on}
+
+
 def _kind(model: Trainable, settings: TrainSettings) -> dict[str, str]:
     kind = {**model.lora_metadata, "framekiln.blocks": str(block_count(model.layers()))}
     if settings.adapter == "lora":
         return kind
-    return kind | {"ss_network_module": "lycoris.kohya", "ss_network_args": json.dumps({"algo": settings.adapter})}
+    arguments = _DORA_ARGUMENTS if settings.adapter == "dora" else {"algo": settings.adapter}
+    return kind | {"ss_network_module": "lycoris.kohya", "ss_network_args": json.dumps(arguments)}
 
 
 def lora_bytes(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:

@@ -16,7 +16,10 @@ from .events import Event
 from .folder import Run
 
 _FEATURE = "TensorBoard"
-_SCALARS = ("loss", "validation_loss", "learning_rate", "gradient_norm", "steps_per_second", "ram_bytes", "vram_bytes")
+_SCALARS = (
+    *("loss", "preservation_loss", "validation_loss", "learning_rate", "gradient_norm"),
+    *("steps_per_second", "ram_bytes", "vram_bytes"),
+)
 
 
 class TensorBoardLogger:

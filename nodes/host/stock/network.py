@@ -79,11 +79,13 @@ class StockNetwork:
         picture = torch.cat([errors[place][0] for place in range(len(rows))]).reshape(latents.shape)
         if not any(SOUND in entry for entry in conditions):
             return PredictionError(picture)
-        # Sounds differ in length, so each row gives its root mean square.
         sounds = [
             errors[place][1] if SOUND in entry else picture.new_zeros(1) for place, entry in enumerate(conditions)
         ]
-        return PredictionError(picture, torch.stack([sound.norm() / sound.numel() ** 0.5 for sound in sounds])[:, None])
+        # Sounds differ in length. Each is padded, and scaled so that its mean square stays.
+        longest = max(sound.numel() for sound in sounds)
+        scaled = [sound.flatten() * (longest / sound.numel()) ** 0.5 for sound in sounds]
+        return PredictionError(picture, torch.nn.utils.rnn.pad_sequence(scaled, batch_first=True))
 
     def _row(self, latent: Tensor, noise: Tensor, level: Tensor, entry: Tensors, generator: torch.Generator) -> Row:
         latent = self._stock.host_latent(latent)

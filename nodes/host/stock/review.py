@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ....core.report import Report
+from ....core.weights.checkpoint import Checkpoint
 from .merging import merge_noise
 from .model import StockModel
 
@@ -41,8 +42,12 @@ def describe(stock: StockModel, formats: str, lora: Path, layers: list[str], rep
         report.not_engaged["clip_vision"] = f"{stock.title} does not take it"
     if stock.patcher.patches or stock.patcher.injections:
         report.note("The MODEL already had LoRAs or merges, which the new LoRA does not contain: use them together.")
+    dora = any(key.endswith(".dora_scale") for key in Checkpoint.open(lora).tensors)
+    if dora:
+        report.note("Apply this DoRA with Load LoRA: ComfyUI's bypass loaders ignore its magnitudes.")
     if formats != "off" and (noise := merge_noise(stock.with_lora(lora), layers)) > _NOTICEABLE_NOISE:
+        remedy = "A plain LoRA can avoid it." if dora else "Load LoRA (Bypass, Model Only) applies it exactly."
         report.note(
             f"Load LoRA merges this LoRA into the {formats} weights, and adds rounding noise of {noise:.0%} of "
-            "its change to them. The previews include that. Load LoRA (Bypass, Model Only) applies it exactly."
+            f"its change to them. The previews include that. {remedy}"
         )

@@ -9,7 +9,7 @@ import torch
 
 from ....core.errors import KilnError
 from ....core.train.adapter.adapter import Adapter
-from .backward.frozen import WeightCasts, frozen_linear_layers
+from .backward.frozen import WeightCasts, dense_weight, frozen_linear_layers
 from .backward.kernels import differentiable_kernels, pytorch_attention
 from .backward.tape import Tape
 from .backward.thawing import thawed_weights
@@ -65,7 +65,7 @@ class Session:
             changes.enter_context(self._frozen_below_bypass_loras())
             changes.enter_context(thawed_weights(self.net))
             changes.enter_context(attached(self._branches, self.net, self.patcher.load_device, self._dtype))
-            changes.enter_context(self._adapter.attached(self.net))
+            changes.enter_context(self._adapter.attached(self.net, self._weight))
             if self.checkpointing:
                 changes.enter_context(self.tape.checkpoints(self.blocks))
             self._changes = changes.pop_all()
@@ -80,6 +80,9 @@ class Session:
         self.pause()
         with torch.inference_mode():  # Takes a preview's merged LoRA out of the weights too.
             comfy.model_management.unload_model_and_clones(self.patcher)
+
+    def _weight(self, path: str) -> torch.Tensor:
+        return dense_weight(self.net.get_submodule(path), self._dtype, self.patcher.load_device)
 
     @contextmanager
     def _frozen_below_bypass_loras(self) -> Iterator[None]:

@@ -126,6 +126,11 @@ class StockTrainable:
 
     @contextmanager
     def load(self, adapter: Adapter, checkpointing: bool, progress: Progress, report: Report) -> Iterator[StockNetwork]:
+        if adapter.kind == "dora" and self.stock.patcher.injections:
+            raise KilnError(
+                f"{self.name} has a bypass LoRA, which ComfyUI would leave out of a DoRA's magnitudes: "
+                "apply it with Load LoRA, or set adapter to lora."
+            )
         progress("Loading the model", 0, 1)
         for caution in cautions(self.stock):  # The report comes only when the hours are spent.
             logging.warning("Framekiln: %s", escaped(caution))

@@ -58,6 +58,14 @@ def assumed_output(layer: Any, x: Tensor) -> Tensor:
         return functional.linear(_smoothed(layer, x), weight, bias)
 
 
+def dense_weight(layer: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """With the host's patches, and in no buffer of the host's."""
+    if not is_frozen(layer):
+        return dense(layer.weight, dtype).to(device)
+    with _weights(layer, torch.empty(0, dtype=dtype, device=device)) as (weight, _):
+        return weight.clone()
+
+
 @contextmanager
 def _weights(layer: Any, like: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
     with torch.no_grad():

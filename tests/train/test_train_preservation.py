@@ -1,0 +1,73 @@
+"""Output preservation: the class caption's prediction is held to the base model's."""
+
+from dataclasses import replace
+
+import kit
+import pytest
+import torch
+
+from framekiln.core.errors import KilnError
+from framekiln.core.pipeline.trainable import FamilyNetwork, FamilyTrainable
+from framekiln.core.progress import silent
+from framekiln.core.report import Report
+from framekiln.core.settings.train import TrainSettings
+from framekiln.core.train.loader import BatchLoader
+from framekiln.core.train.objective import preservation_loss
+from framekiln.core.weights.checkpoint import Checkpoint
+
+WORDS = {"resolution": 32, "trigger_word": "ring", "class_word": "square"}
+SMALL = {"blocks": "5", "learning_rate": 0.01}
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora"])
+def test_the_loss_is_the_distance_to_the_base_on_rows_with_a_class_caption(kiln, source, kind):
+    kiln, settings = kiln.on(source, batch_size=2, **WORDS), TrainSettings(rank=2, adapter=kind, blocks="5")
+    adapter, levels = kit.adapter_for(kiln.model, settings), torch.tensor([0.3, 0.6])
+    for parameter in adapter.parameters.values():
+        parameter.data += 0.05
+    draws = map(BatchLoader(kiln.cache, settings, kiln.model.media, kit.CPU).draw, range(4))
+    draw = next(draw for draw in draws if len(draw.batch.paths) == 2)
+    held = draw.batch.class_conditions[1]
+    batch = replace(draw.batch, class_conditions=(None, held), weights=draw.batch.weights * 0)
+    noisy = torch.lerp(batch.latents, torch.randn(batch.latents.shape, generator=draw.generator()), 0.6)[1:]
+
+    def velocity(denoiser):
+        return denoiser(noisy, levels[1:], denoiser.prepare([held]))
+
+    with kiln.model.use(kiln.model.family.denoiser_roles, kit.CPU) as loaded, torch.no_grad():
+        base = velocity(kiln.model.family.denoiser(loaded, Report()))
+    with FamilyTrainable(kiln.model, kit.CPU).load(adapter, True, silent, Report()) as network:
+        ours = preservation_loss(network, adapter, batch, levels, draw.generator())
+        expected = (velocity(network.denoiser) - base).square().mean() / 2
+        gradients = [torch.autograd.grad(loss, list(adapter.parameters.values())) for loss in (ours, expected)]
+    assert ours.item() == pytest.approx(expected.item(), rel=1e-4) and ours > 1e-5
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_steps_three_predictions_share_their_noise_and_level(kiln, source, monkeypatch):
+    seen, error = [], FamilyNetwork.prediction_error
+
+    def watched(network, latents, noise, levels, *more):
+        seen.append(torch.cat([latents.flatten(), noise.flatten(), levels]))
+        return error(network, latents, noise, levels, *more)
+
+    monkeypatch.setattr(FamilyNetwork, "prediction_error", watched)
+    kiln.on(source, **WORDS).train(steps=1, **SMALL)
+    assert len(seen) == 3 and torch.equal(seen[0], seen[1]) and torch.equal(seen[0], seen[2])
+
+
+def test_a_run_logs_it_follows_its_weight_and_resumes_exactly(kiln, source):
+    plain = kiln.on(source, **WORDS | {"class_word": ""}).train("plain", steps=8, **SMALL)
+    kiln = kiln.on(source, **WORDS)
+    loose, firm = (kiln.train(str(weight), steps=8, preservation_weight=weight, **SMALL) for weight in (0.001, 100))
+    assert "preservation_loss" not in plain.of("step")[0] and "output preservation" not in plain.report.engaged
+    assert firm.of("step", "loss")[:2] == plain.of("step", "loss")[:2], "a fresh adapter is the base model"
+    assert firm.of("step", "preservation_loss")[0] == 0
+    assert sum(firm.of("step", "preservation_loss")[4:]) < sum(loose.of("step", "preservation_loss")[4:]) / 2
+    assert firm.report.engaged["output preservation"] == "at weight 100, on 7 of 7 items"
+    assert Checkpoint.open(firm.run.lora).metadata["framekiln.preservation_weight"] == "100"
+
+    kiln.cancel(at=3, steps=8, preservation_weight=100, **SMALL)
+    assert kiln.train(steps=8, preservation_weight=100, **SMALL).distance(firm) == 0
+    with pytest.raises(KilnError, match=r"preservation_weight 100 \(now 1"):
+        kiln.train(steps=9, **SMALL)
