@@ -236,6 +236,13 @@ def test_a_table_in_the_folder_gives_references(studio):
     assert reasons(studio, dataset) == {name: f"missing reference: {what}" for name, what in missing.items()}
 
 
+@pytest.mark.parametrize("value", [7, {"path": "x.png"}, ["x.png", 7]])
+def test_a_reference_that_is_no_path_is_named(studio, value):
+    make(studio, "", "a.png x.png")
+    rows = studio.text("rows.jsonl", json.dumps({"image_path": "a.png", "caption": "a", "control_path": value}))
+    assert studio.warned(studio.load(rows, references=2), "Ignored field", "control_path")
+
+
 def test_a_reference_of_the_targets_aspect_gets_its_very_crop(studio):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (70, 100, 3), np.uint8))
     studio.picture("a.png", image=noise)

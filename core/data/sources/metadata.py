@@ -141,7 +141,7 @@ def _rows(document: Any, path: Path, notes: Notes) -> list[Row]:
         if not isinstance(media, str) or not media.strip() or len(media) > MAX_PATH_LENGTH:
             raise KilnError(f"{where} names no file: give it a file_name, an image_path or a video_path.")
         rows.append(Row(media, _caption(fields, where), "video_path" in fields or key.startswith("video")))
-        controls = {name: match for name in fields if (match := _REFERENCE_FIELD.fullmatch(_field(name)))}
+        controls = _reference_fields(fields)
         references.append(_numbered_paths(fields, controls))
         used = (key, _first(fields, _CAPTION_FIELDS), "tags", *_REDUNDANT_FIELDS, *controls)
         ignored |= dict.fromkeys(name[:64] for name, value in fields.items() if name not in used and value is not None)
@@ -155,6 +155,16 @@ def _rows(document: Any, path: Path, notes: Notes) -> list[Row]:
     elif rows and not any(row.caption.text or row.caption.tags for row in rows):
         notes.unread("Table whose captions are all blank", "fill them in", path)
     return _with_references(rows, references) if any(references) else rows
+
+
+def _reference_fields(fields: dict[str, Any]) -> dict[str, re.Match[str]]:
+    """One that holds anything but paths is left out, to be named as ignored."""
+    return {
+        name: match
+        for name, value in fields.items()
+        if (match := _REFERENCE_FIELD.fullmatch(_field(name)))
+        and all(isinstance(path, str | None) for path in (value if isinstance(value, list) else [value]))
+    }
 
 
 def _numbered_paths(fields: dict[str, Any], controls: Mapping[str, re.Match[str]]) -> dict[int, str]:
