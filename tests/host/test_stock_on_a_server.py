@@ -141,6 +141,29 @@ def test_the_full_chain_trains_the_same_lora_as_the_one_node(server):
     assert outputs["check"]["images"] and same_lora(server, "chain", "one node")
 
 
+def test_pairs_masks_a_class_word_and_resolutions_reach_both_ways_of_training(server):
+    folder = server.base / "datasets/edits"
+    for name, colour in {"a": "red", "b": "lime", "pose/a": "blue", "masks/a": "grey"}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        Image.new("RGB", (64, 64), colour).save(folder / f"{name}.png")
+    (folder / "a.txt").write_text("make it red")
+    data = {"trigger_word": "sks", "class_word": "ring", "reference_folders": "pose", "resolutions": "32, 64"}
+    graph = chain("pairs in a chain")
+    graph["dataset"]["inputs"] |= {"source": "edits", **data}
+    graph["check"] = node(
+        "FramekilnCheckCache", model=["model", 0], cache=["cache", 0], batch=True, text=True, latents=True
+    )
+    graph[TRAIN] = node("FramekilnLoraFromFolder", **LOADED, **data, folder="edits", run_name="pairs", steps=4)
+    outputs = server.run(graph)
+    for said in ("Pairs: 2 items", "missing reference: pose/b.*", "ring, make it red", "32x32", "64x64", "Masks weigh"):
+        assert said in outputs["dataset"]["text"][0] and said in outputs[TRAIN]["text"][0]
+    assert outputs["check"]["passed"] == [True] and same_lora(server, "pairs", "pairs in a chain")
+
+    Image.new("RGB", (64, 64), "yellow").save(folder / "pose/a.png")
+    server.run({key: graph[key] for key in (TINY, TRAIN)})
+    assert not same_lora(server, "pairs", "pairs-2")
+
+
 def test_a_clip_skip_encodes_the_captions_again_and_no_picture(server, photographs):
     graph = template(folder=photographs.name, run_name="plain", steps=1, preview_prompts="")
     server.run(graph)
