@@ -1,75 +1,64 @@
 """Make each example's page workflow and thumbnail from its API twin, in ComfyUI's own page.
 
-Needs a ComfyUI and Chromium. Run it with `tests/support` on PYTHONPATH, after changing a node's inputs or a twin.
-Arguments name the examples to make. With none, it makes all.
+Needs a ComfyUI and Chromium. Run it with `tests/support` on PYTHONPATH, after changing a node's inputs, a twin or
+example_notes.toml. Arguments name the examples to make. With none, it makes all. A twin's node may have a `title` in
+its `_meta`, and `models`: the files that it loads, which the note lists and the page offers to download.
 """
 
 import json
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 from typing import Any
 
 from browser import browser
-from comfy_server import Server, list_example_files, with_defaults
+from comfy_server import Server, downloads, list_example_files, with_defaults
 from PIL import Image
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "example_workflows"
+NOTES = tomllib.loads(Path(__file__).with_name("example_notes.toml").read_text(encoding="utf-8"))
 
-_TINY = "This runs as it is, on a tiny model that comes with Framekiln. "
-_REAL = "Choose your own model files in the loader. These settings have not been tried on real weights. "
-_TRAIN = (
-    "Dataset names a folder under ComfyUI's `datasets` or `input` folder, with a `.txt` caption beside each file.\n\n"
-    "The LoRA is written to `output/loras/<run_name>/`. Cancel saves, and queueing again continues."
-)
-_SAMPLE = (
-    "A size, step count or CFG of 0 is the model's own.\n\n"
-    "MagCache computes its first run in full to calibrate, and skips steps from then on."
-)
-_TRAIN_STOCK = (
-    "LoRA from Folder sits where a LoRA loader sits. It trains on the first queue, and is instant on later ones.\n\n"
-    "For your own model, connect its MODEL, CLIP and VAE, and name a folder under ComfyUI's `datasets` or `input` "
-    "folder, with a `.txt` caption beside each file. Add the node afresh: this one's advanced inputs suit a toy."
-)
-NOTES = {
-    "train_stock": _TRAIN_STOCK,
-    "train": _TRAIN,
-    "quantize": "The file is written to `output/diffusion_models`, where the stock Load Diffusion Model lists it.",
-    "stock": "Only MagCache is Framekiln's. Its first run computes in full to calibrate; later runs skip steps.",
-    "world": "In Camera Path, `w-48` walks forward for 48 frames. Its help page lists the other keys.",
-}
-
-# Columns by distance from the loaders, each node below the last.
-_ARRANGE = """text => {
-    const graph = app.graph, depths = new Map(), bottoms = [];
+# In columns, in the twin's order, with each node after those that feed it. A tall one has a column to itself.
+_ARRANGE = """([text, models]) => {
+    const TALL = 800, COLUMN = 1000, GAP = 60;
+    const graph = app.graph, order = new Set();
     const parents = node => node.inputs.filter(input => input.link != null)
         .map(input => graph.getNodeById(graph.links.get(input.link).origin_id));
-    const depth = node => depths.get(node) ?? depths.set(node, Math.max(-1, ...parents(node).map(depth)) + 1).get(node);
+    const visit = node => order.has(node) || (parents(node).forEach(visit), order.add(node));
     const note = graph.add(LiteGraph.createNode("MarkdownNote"));
     note.widgets[0].value = text;
-    const order = [note, ...graph.nodes.filter(node => node !== note).sort((a, b) => depth(a) - depth(b))];
-    let column = 0;
+    [note, ...graph.nodes].forEach(visit);
+    let [left, top] = [0, 0];
     for (const node of order) {
-        const shows = /Dataset|Save(Image|Video)|Sampler|CameraPath|MarkdownNote/.test(node.type);
-        const trains = /TrainLora|LoraFromFolder/.test(node.type);
-        const height = Math.max(node.computeSize()[1] + (shows ? 170 : 30), trains ? 800 : 0);
-        if (bottoms[column] && bottoms[column] + height > 880) column += 1;
+        if (models[node.id]) node.properties.models = models[node.id];
+        const shows = /Dataset|Save(Image|Video|Anim)|Preview|kilnSampler|World|CameraPath|Note/.test(node.type);
+        const tall = /TrainLora|LoraFromFolder/.test(node.type) || (node === note && Object.keys(models).length);
+        const height = Math.max(node.computeSize()[1] + (shows ? 220 : 30), tall ? TALL : 0);
+        if (top && (tall || top + height > COLUMN)) [left, top] = [left + 430, 0];
         node.setSize([380, height]);
-        node.pos = [40 + 430 * column, 80 + (bottoms[column] ?? 0)];
-        bottoms[column] = (bottoms[column] ?? 0) + height + 60;
+        node.pos = [40 + left, 80 + top];
+        top += tall ? COLUMN : height + GAP;
     }
 }"""
 
 
-def note(name: str) -> str:
-    text = next((text for start, text in NOTES.items() if name.startswith(start)), _SAMPLE)
-    return (_TINY if name.endswith("_tiny") else _REAL) + "\n\n" + text
+def note(name: str, graph: dict[str, Any]) -> str:
+    parts = [NOTES["paragraphs"].get(part, part).strip() for part in NOTES["examples"][name]]
+    files = {file["name"]: file for entry in graph.values() for file in downloads(entry)}
+    links = [f"- `{file['directory']}`: [{name}]({file['url']})" for name, file in files.items()]
+    return "\n\n".join(
+        [*parts, "**Files**, by their folder in `ComfyUI/models`:", "\n".join(links)] if links else parts
+    )
 
 
 def build(page: Any, twin: Path, schemas: dict[str, Any], scratch: Path) -> None:
-    """An input that is left out would keep the value that its node's number had in the last workflow."""
-    assert not page.open(with_defaults(json.loads(twin.read_bytes()), schemas))
-    page.page.evaluate(_ARRANGE, note(twin.stem))
+    """The page is loaded afresh, or a node would keep the size and values that its number had in the last workflow."""
+    graph = with_defaults(json.loads(twin.read_bytes()), schemas)
+    page.load()
+    assert not page.open(graph)
+    models = {key: downloads(entry) for key, entry in graph.items() if downloads(entry)}
+    page.page.evaluate(_ARRANGE, [note(twin.stem, graph), models])
     page.screenshot(scratch / "page.png")
     workflow = page.page.evaluate("() => app.graph.serialize()")
     (EXAMPLES / twin.name).write_text(json.dumps(workflow, indent=1) + "\n", encoding="utf-8")

@@ -14,7 +14,7 @@ PAGES = Path(__file__).resolve().parents[1] / "web" / "docs"
 
 
 def table(schema: dict[str, Any]) -> str:
-    rows = ["## Inputs", "", "| Input | Default | Meaning |", "|---|---|---|"]
+    rows = ["## Inputs", "", "| Input | Default | Meaning |", "|---|---|---|"] if schema["input"]["required"] else []
     for section, names in schema["input_order"].items():
         for name in names if section != "hidden" else ():
             details = schema["input"][section][name][1]
@@ -22,7 +22,7 @@ def table(schema: dict[str, Any]) -> str:
             meaning = details["tooltip"].replace("|", "\\|")
             rows.append(f"| `{name}`{' (advanced)' * bool(details.get('advanced'))} | {default} | {meaning} |")
     outputs = ", ".join(f"`{name}`" for name in schema["output_name"])
-    return "\n".join([*rows, "", "## Outputs", "", outputs, ""])
+    return "\n".join([*rows, "", "## Outputs", "", outputs, ""]).lstrip()
 
 
 if __name__ == "__main__":

@@ -1,23 +1,14 @@
 // Adds the live panel to the training nodes. Every Framekiln node shows its report and folds its advanced inputs away.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { foldAdvanced, foldVueSockets } from "./advanced.js";
 import { element } from "./dom.js";
+import { after } from "./hooks.js";
 import { Panel } from "./panel.js";
 
 const TRAINERS = ["FramekilnLoraFromFolder", "FramekilnTrainLora"];
 const REPORT_HEIGHT = 90;
-const FEWEST_FOLDED = 2; // A button in place of one input would save nothing.
 const panels = new Map();
-
-/** Calls `extra` after the object's own method of this name. */
-function after(object, method, extra) {
-  const own = object[method];
-  object[method] = function (...args) {
-    const result = own?.apply(this, args);
-    extra(...args);
-    return result;
-  };
-}
 
 /** The widget goes into neither the saved workflow nor the prompt. */
 function addView(node, name, view, getMinHeight) {
@@ -29,26 +20,6 @@ function makeRoom(node) {
   const [width, height] = node.computeSize();
   node.setSize([Math.max(node.size[0], width), Math.max(node.size[1], height)]);
   node.setDirtyCanvas(true, true);
-}
-
-/** The host's classic canvas draws advanced inputs like any other, and leaves gaps for those that it is told to fold. */
-function foldAdvanced(node) {
-  const advanced = node.widgets?.filter((widget) => widget.options?.advanced) ?? [];
-  const layout = node.getLayoutWidgets;
-  if (advanced.length < FEWEST_FOLDED || !layout || !node.toggleAdvanced) return;
-  for (const widget of advanced) widget.advanced = true;
-  node.getLayoutWidgets = () => layout.call(node).filter((widget) => !widget.advanced || node.showAdvanced);
-  const options = { serialize: false, canvasOnly: true };
-  const button = node.addWidget("button", "framekiln_advanced", null, () => node.toggleAdvanced(), options);
-  button.serialize = false;
-  const label = () => (button.label = node.showAdvanced ? "hide advanced inputs" : "show advanced inputs");
-  const fit = () => {
-    label();
-    node.setSize([node.size[0], node.computeSize()[1]]);
-  };
-  after(node, "toggleAdvanced", fit);
-  after(node, "onConfigure", label);
-  fit();
 }
 
 function showReports(node) {
@@ -103,6 +74,7 @@ app.registerExtension({
     api.addEventListener("framekiln.train", deliver);
     api.addEventListener("reconnected", () => panels.forEach(({ restore }) => restore()));
   },
+  setup: foldVueSockets,
   nodeCreated(node) {
     if (!node.comfyClass?.startsWith("Framekiln")) return;
     foldAdvanced(node);

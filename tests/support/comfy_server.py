@@ -160,17 +160,24 @@ def find(graph, kind):
     return next(key for key, entry in graph.items() if entry["class_type"] == kind)
 
 
+def downloads(entry):
+    """The files that an example's node loads, each with its name, url and directory."""
+    return entry.get("_meta", {}).get("models", [])
+
+
 def list_example_files(base):
     """Empty files under the names that the examples choose, so that the page's lists hold them."""
     folders = {"diffusion_model": "diffusion_models", "unet_name": "diffusion_models", "vision_encoder": "clip_vision"}
     folders |= {"vae": "vae", "vae_name": "vae"}
     files = []
     for twin in (REPO / "example_workflows" / "api").glob("*.json"):
-        for name, value in (pair for entry in example(twin.stem).values() for pair in entry["inputs"].items()):
-            if isinstance(value, str) and value.endswith(".safetensors"):
-                files.append(base / "models" / folders.get(name, "text_encoders") / value)
-            elif name == "folder" and not value.startswith("tiny-"):
-                files.append(base / "models" / "diffusers" / value / "sana_dit" / "model.pt")
+        for entry in example(twin.stem).values():
+            stated = {file["name"]: file["directory"] for file in downloads(entry)}
+            for name, value in entry["inputs"].items():
+                if isinstance(value, str) and value.endswith(".safetensors"):
+                    files.append(base / "models" / stated.get(value, folders.get(name, "text_encoders")) / value)
+            if entry["class_type"] == "FramekilnLoadModelFolder" and not twin.stem.endswith("_tiny"):
+                files.append(base / "models" / "diffusers" / entry["inputs"]["folder"] / "sana_dit" / "model.pt")
     for file in files:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
