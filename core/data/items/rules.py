@@ -84,8 +84,8 @@ def rules_for(subset: Subset, options: DatasetOptions, spec: MediaSpec, notes: N
     sides = side_list(options.resolutions)
     if sides and "resolution" in subset.settings:
         notes.warn("The config's own resolution is used instead of resolutions: remove it there to change that.")
-    each = (_rules(subset, replace(options, resolution=side), spec, notes) for side in sides or [options.resolution])
-    return list({rules.buckets: rules for rules in each}.values())
+    each = [_rules(subset, replace(options, resolution=side), spec, notes) for side in sides]
+    return list({rules.buckets: rules for rules in each}.values()) or [_rules(subset, options, spec, notes)]
 
 
 def _rules(subset: Subset, options: DatasetOptions, spec: MediaSpec, notes: Notes) -> Rules:
