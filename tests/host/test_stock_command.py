@@ -2,17 +2,22 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from comfy_server import COMFYUI, QUIET, host_command, node
-from kit import FRAMEKILN, command
+import torch
+from comfy_server import COMFYUI, QUIET, host_command, host_python, node
+from kit import FRAMEKILN, command, pictures, saved
 from oracles import REPO
 from PIL import Image
 from safetensors.torch import load_file
+from stock_files import narrow_anima, random_layout
 
+from framekiln.core.cli.main import parser
 from framekiln.core.train.run.folder import Run
 
 RINGS = REPO / "assets/datasets/framekiln-rings"
@@ -73,6 +78,80 @@ def test_two_ranks_match_one_with_twice_the_accumulation(tmp_path):
     for field in ("loss", "validation_loss"):
         both = [[event[field] for event in each if field in event] for each in events]
         assert both[0] and both[0] == pytest.approx(both[1], abs=1e-5)
+
+
+def host_with_own_folders(folder):
+    """Links to the host's code and environment, so that a test can give it models and see what is written."""
+    folder.mkdir()
+    for entry in COMFYUI.iterdir():
+        if entry.name not in ("models", "input", "output", "user", "extra_model_paths.yaml", "__pycache__"):
+            (folder / entry.name).symlink_to(entry)
+    if not (folder / (home := host_python().parents[1]).name).exists():
+        (folder / home.name).symlink_to(home)
+    return folder
+
+
+@pytest.mark.host
+def test_two_experts_with_an_adapter_from_the_hosts_folders(tmp_path):
+    host = host_with_own_folders(tmp_path / "ComfyUI")
+    (host / "extra_model_paths.yaml").write_text(f"mine:\n  loras: {(tmp_path / 'elsewhere').as_posix()}")
+    layer, shapes = "diffusion_model.double_blocks.0.img_attn.qkv", {"lora_A": (3, 128), "lora_B": (384, 3)}
+    factors = {f"{layer}.{name}.weight": torch.randn(shape) / 9 for name, shape in shapes.items()}
+    saved(factors, tmp_path / "elsewhere/turbo.safetensors")
+    saved(factors, host / "models/loras/style.safetensors")
+    before = sorted(host.iterdir())
+    flags = ["--comfyui", host, "--low-noise-model", "tiny-stock", "--expert-boundary", 700]
+    flags += ["--training-adapter", "turbo.safetensors", "--low-noise-lora", "style.safetensors"]
+    high = printed(tmp_path, FRAMEKILN, "train", RINGS, *TINY, *flags, "--run", "pair", "--steps", 2)
+    runs, low = [Run(tmp_path / f"pair_{name}_noise") for name in ("high", "low")], high["low_noise"]
+    assert [high["lora"], low["lora"]] == [str(run.lora) for run in runs] and sorted(host.iterdir()) == before
+    ranges = [[run.recorded()["settings"][name] for name in ("cut_below", "cut_above")] for run in runs]
+    assert ranges == [[700, 1000], [0, 700]] and "turbo.safetensors" in low["engaged"]["training adapter"]
+    assert ["already had LoRAs" in str(each["notes"]) for each in (high, low)] == [False, True]
+
+    for name in ("pair", "pair_high_noise", "pair_low_noise"):
+        args = parser().parse_args(["train", "--run", str(tmp_path / name)])
+        args.flags.complete(args)
+        assert (args.run, args.low_noise_lora) == (tmp_path / "pair", [Path("style.safetensors")])
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_the_other_commands_and_a_refusal_of_the_hosts(tmp_path):
+    data = (pictures(tmp_path / "data", 2), *TINY)
+    assert [item["bucket"] for item in printed(tmp_path, FRAMEKILN, "dataset", *data)["items"]] == [[64, 64]] * 2
+    assert printed(tmp_path, FRAMEKILN, "cache", *data)["encoded"]["latents"] == 2
+    assert printed(tmp_path, FRAMEKILN, "check", *data)["passed"]
+    wrong = REPO / "assets/tiny-stock/flux.safetensors"
+    refused = finished(tmp_path, FRAMEKILN, "train", *data, "--vae", wrong, "--run", "run", "--steps", 1, status=2)
+    (sentence,) = (line for line in refused.stderr.splitlines() if "%" not in line)  # Progress may come before.
+    assert sentence.startswith(f"framekiln: ComfyUI cannot load {wrong} as a VAE") and not refused.stdout
+
+
+@pytest.mark.host
+@pytest.mark.oracle
+@pytest.mark.slow
+def test_separate_files_train_the_lora_that_the_stock_loaders_lead_to(server, tmp_path):
+    """Random weights in Anima's layouts. The command goes on from the node's run, so all must be the same to it."""
+    models, narrow = server.base / "models", {96: 8, 192: 16, 384: 32, 768: 64, 1152: 96}
+    vae = random_layout("qwen_image_vae", models / "vae/vae.safetensors", lambda _, s: [narrow.get(n, n) for n in s])
+    files = ["--model", narrow_anima(models / "diffusion_models/anima.safetensors"), "--vae", vae]
+    files += ["--text-encoder", random_layout("qwen3_06b", models / "text_encoders/qwen.safetensors")]
+    source = pictures(server.base / "datasets/two", 2)
+    graph = {
+        "model": node("UNETLoader", unet_name="anima.safetensors", weight_dtype="default"),
+        "clip": node("CLIPLoader", clip_name="qwen.safetensors", type="stable_diffusion"),
+        "vae": node("VAELoader", vae_name="vae.safetensors"),
+    }
+    inputs = {name: [name, 0] for name in graph} | {"folder": "two", "trigger_word": "", "resolution": 64, "rank": 2}
+    for steps in (1, 3):
+        graph[str(steps)] = node("FramekilnLoraFromFolder", **inputs, run_name=f"anima{steps}", steps=steps)
+    server.run(graph)
+    begun, whole = (Run(server.base / f"output/loras/anima{steps}") for steps in (1, 3))
+    flags = ["--comfyui", COMFYUI, "--device", "cpu", "--resolution", 64, "--rank", 2, "--steps", 3]
+    ended = printed(tmp_path, FRAMEKILN, "train", source, *files, *flags, "--run", begun.folder)
+    shutil.rmtree(models)
+    assert "Continued from step 1." in ended["notes"] and distance(begun.lora, whole.lora) == 0
 
 
 def empty_host(folder, version):

@@ -61,13 +61,16 @@ def vae(channels, cell, frame_step=0):
     return made
 
 
-def ltx_audio_vae():
-    """The real architecture, narrow."""
+def ltx_audio_metadata():
     config = ltx_sound.CausalAudioAutoencoder.get_default_config(None)
     config["model"]["params"]["ddconfig"] |= {"ch": 8, "num_res_blocks": 1}
     vocoder = {"upsample_initial_channel": 32, "resblock_kernel_sizes": [3], "resblock_dilation_sizes": [[1, 3, 5]]}
-    metadata = {"config": json.dumps({"audio_vae": config, "vocoder": vocoder})}
-    made = comfy.sd.VAE({"vocoder.resblocks.0.convs1.0.weight": torch.zeros(16, 16, 3)}, metadata=metadata)
+    return {"config": json.dumps({"audio_vae": config, "vocoder": vocoder})}
+
+
+def ltx_audio_vae():
+    """The real architecture, narrow."""
+    made = comfy.sd.VAE({"vocoder.resblocks.0.convs1.0.weight": torch.zeros(16, 16, 3)}, metadata=ltx_audio_metadata())
     randomised(made.first_stage_model)
     return made
 
