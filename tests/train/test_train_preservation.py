@@ -3,16 +3,23 @@
 from dataclasses import replace
 
 import kit
+import numpy as np
 import pytest
 import torch
 
+from framekiln.core.demo import shapes
+from framekiln.core.demo.judge import colour_of, is_ring
+from framekiln.core.demo.lessons import NEW_SHAPE
 from framekiln.core.errors import KilnError
 from framekiln.core.pipeline.trainable import FamilyNetwork, FamilyTrainable
 from framekiln.core.progress import silent
 from framekiln.core.report import Report
+from framekiln.core.sample.sampler import sample
+from framekiln.core.settings.request import Request
 from framekiln.core.settings.train import TrainSettings
 from framekiln.core.train.loader import BatchLoader
 from framekiln.core.train.objective import preservation_loss
+from framekiln.core.train.run.folder import Run
 from framekiln.core.weights.checkpoint import Checkpoint
 
 WORDS = {"resolution": 32, "trigger_word": "ring", "class_word": "square"}
@@ -71,3 +78,31 @@ def test_a_run_logs_it_follows_its_weight_and_resumes_exactly(kiln, source):
     assert kiln.train(steps=8, preservation_weight=100, **SMALL).distance(firm) == 0
     with pytest.raises(KilnError, match=r"preservation_weight 100 \(now 1"):
         kiln.train(steps=9, **SMALL)
+
+
+def pictures(model, shape):
+    """Four of each colour, with the colour that was asked for."""
+    for seed, colour in enumerate(shapes.COLOURS):
+        request = Request(shapes.caption(colour, shape), seed=seed, steps=10, cfg=2.0, batch=4)
+        yield from ((picture, colour) for picture in sample(model, request, kit.CPU).pixels[:, 0].numpy())
+
+
+@pytest.mark.slow
+def test_the_class_drifts_half_as_far_and_the_concept_is_still_learned(kiln, tmp_path):
+    """The demo's lesson. Squares and triangles are outside the class: their figures are printed for the manual."""
+    base, drifts = kiln.model, {}
+    NEW_SHAPE.write_dataset(source := tmp_path / "rings")
+    before = {shape: np.array([picture for picture, _ in pictures(base, shape)]) for shape in shapes.SHAPES}
+    assert not any(is_ring(picture) for picture, _ in pictures(base, "ring"))
+    for name, word in (("plain", ""), ("preserved", "circle")):
+        cache = kit.cached(base, source, tmp_path / "cache", batch_size=6, trigger_word="ring", class_word=word)
+        list(kit.training(base, cache, NEW_SHAPE.training, run := Run(tmp_path / name)))
+        model = base.with_lora(run.lora)
+        for shape in shapes.SHAPES:
+            after = np.array([picture for picture, _ in pictures(model, shape)])
+            drifts[name, shape] = np.abs(after - before[shape]).mean()
+            print(f"{name} {shape}s: drift {drifts[name, shape]:.3f}, {sum(map(is_ring, after))} have a hole")
+        right = [is_ring(picture) and colour_of(picture) == colour for picture, colour in pictures(model, "ring")]
+        print(f"{name} rings: {sum(right)} of {len(right)} are right")
+        assert np.mean(right) >= 0.8
+    assert drifts["preserved", "circle"] <= drifts["plain", "circle"] / 2

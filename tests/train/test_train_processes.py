@@ -140,6 +140,20 @@ def test_two_ranks_match_one_with_twice_the_accumulation_across_a_cancel(kiln, s
 
 
 @pytest.mark.slow
+def test_two_ranks_continue_a_preserved_and_averaged_dora_as_one_would(kiln, source, tmp_path):
+    words, options = {"trigger_word": "ring", "class_word": "square"}, {"adapter": "dora", "ema_decay": 0.9}
+    kiln, folder = kiln.on(source, resolution=32, validation_split=0.3, **words), tmp_path / "ranks"
+    run = kiln.train("ranks/run", steps=2, accumulation=2, **options).run
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (words | options).items()]
+    with started(folder, *torchrun("--nproc-per-node", 2), kit.FRAMEKILN, *arguments(source, 5, *flags)) as process:
+        assert "Continued from step 2." in json.loads(result(process, folder))["notes"]
+    alone = kiln.train(steps=5, accumulation=2, **options)
+    assert distance(run.lora, alone) <= 1e-5
+    drifts = [event["preservation_loss"] for event in run.events() if event["event"] == "step"]
+    assert drifts == pytest.approx(alone.of("step", "preservation_loss"), rel=1e-2)
+
+
+@pytest.mark.slow
 def test_machines_without_a_shared_disk_continue_a_run_and_stop_together(kiln, source, tmp_path):
     """Each has a folder of its own. The run is begun by one process, and the second machine's cache then goes bad."""
     first, second = tmp_path / "first", tmp_path / "second"

@@ -281,6 +281,26 @@ def test_only_a_clip_with_sound_has_a_loss_for_sound(tmp_path, monkeypatch, case
     assert ("only the picture is trained: a.mkv" in str(trained.cache.notes)) == ("track" in item)
 
 
+@pytest.mark.parametrize("case", SOUND_MODELS)
+def test_output_preservation_holds_the_sound_too(tmp_path, monkeypatch, case):
+    from pack.core.pipeline.training import train_lora
+    from pack.nodes.host.stock.network import StockNetwork
+    from task_files import brief, data_in, trainable
+
+    stock, frames = with_sound(case, monkeypatch)
+    samples = (torch.rand(2, 48_000, generator=seeded(0)) - 0.5).numpy()
+    write_clip(tmp_path / "data/a.mkv", pixels(0, frames), stock.media.fps, samples, 48_000)
+    errors, predict = [], StockNetwork.prediction_error
+    monkeypatch.setattr(StockNetwork, "prediction_error", lambda *given: errors.append(predict(*given)) or errors[-1])
+    data = data_in(tmp_path, stock, frames=frames, trigger_word="circle", class_word="square")
+    settings = brief(steps=2, learning_rate=0.01, preview_prompts=())
+    events = train_lora(trainable(stock), data, settings, tmp_path / "run").run.events()
+    picture, sound = ((own - base).square().mean().item() for base, own in zip(*errors[-2:], strict=True))
+    fresh, trained = (event["preservation_loss"] for event in events if event["event"] == "step")
+    assert errors[-1].sound.numel() > 1 and fresh < 1e-10 < sound
+    assert trained == pytest.approx(picture + sound, rel=1e-5)
+
+
 if HAS_H3:
 
     def test_sound_with_its_own_shift_has_the_networks_own_error(monkeypatch):
