@@ -21,7 +21,7 @@ NOTES = tomllib.loads(Path(__file__).with_name("example_notes.toml").read_text(e
 
 # In columns, in the twin's order, with each node after those that feed it. A tall one has a column to itself.
 _ARRANGE = """([text, models]) => {
-    const TALL = 800, COLUMN = 1000, GAP = 60;
+    const TALL = 800, COLUMN = 950, GAP = 60;
     const graph = app.graph, order = new Set();
     const parents = node => node.inputs.filter(input => input.link != null)
         .map(input => graph.getNodeById(graph.links.get(input.link).origin_id));
@@ -53,9 +53,10 @@ def note(name: str, graph: dict[str, Any]) -> str:
 
 
 def build(page: Any, twin: Path, schemas: dict[str, Any], scratch: Path) -> None:
-    """The page is loaded afresh, or a node would keep the size and values that its number had in the last workflow."""
+    """The page is emptied first, or a node would keep the size and values that its number had in the last workflow."""
     graph = with_defaults(json.loads(twin.read_bytes()), schemas)
-    page.load()
+    page.open({"nodes": [], "links": [], "version": 0.4})
+    page.page.wait_for_timeout(300)
     assert not page.open(graph)
     models = {key: downloads(entry) for key, entry in graph.items() if downloads(entry)}
     page.page.evaluate(_ARRANGE, [note(twin.stem, graph), models])
@@ -69,6 +70,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         list_example_files(Path(folder))
         with Server(Path(folder)) as server, browser(server, (1500, 860)) as ui:
+            ui.show_only_nodes()
             schemas = server.call("/object_info")
             for file in sorted(EXAMPLES.glob("api/*.json")):
                 if file.stem in (sys.argv[1:] or [file.stem]):

@@ -90,6 +90,62 @@ class Page:
         }"""
         self.page.evaluate(script, kind)
 
+    @property
+    def vue(self):
+        return self.page.evaluate("LiteGraph.vueNodesMode")
+
+    def vue_nodes(self, on):
+        """Chooses between Vue's nodes and the classic canvas."""
+        self.page.evaluate("on => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)", on)
+        self.page.wait_for_function("on => LiteGraph.vueNodesMode === on", arg=on)
+
+    def _settle(self, kind=None):
+        self.frame(kind)
+        for _ in range(3):
+            self.page.evaluate("() => new Promise(requestAnimationFrame)")
+
+    def boxes(self):
+        """Each node's left, top, right and bottom as it is drawn, by its id."""
+        self._settle()
+        script = """() => Object.fromEntries(app.graph.nodes.map(node => {
+            const box = LiteGraph.vueNodesMode
+                ? document.querySelector(`.lg-node[data-node-id="${node.id}"]`).getBoundingClientRect()
+                : new DOMRect(...node.getBounding());
+            return [node.id, [box.left, box.top, box.right, box.bottom]];
+        }))"""
+        return self.page.evaluate(script)
+
+    def shown_inputs(self, kind):
+        """The names of those inputs of the first node of this type that a user can see."""
+        self._settle(kind)
+        vue = """node => {
+            const view = document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
+            return [...view.querySelectorAll(".lg-slot--input, .lg-node-widget")]
+                .flatMap(part => part.innerText.split(/\\s+/));
+        }"""
+        classic = """node => {
+            const pen = document.createElement("canvas").getContext("2d"), texts = [];
+            pen.fillText = text => pen.textAlign === "left" && texts.push(text);
+            node.drawSlots(pen, { colorContext: app.canvas.colourGetter, editorAlpha: 1 });
+            return [...texts, ...node.widgets.filter(w => node.isWidgetVisible(w)).map(w => w.name)];
+        }"""
+        names = self.on_node(kind, "node => node.inputs.map(input => input.name)")
+        return set(names) & set(self.on_node(kind, vue if self.vue else classic))
+
+    def toggle_advanced(self, kind):
+        if self.vue:
+            number = self.on_node(kind, "node => node.id")
+            view = self.page.locator(f'.lg-node[data-node-id="{number}"]')
+            view.get_by_test_id("advanced-inputs-button").dispatch_event("click")
+        else:
+            self.on_node(kind, "node => node.widgets.find(w => w.name === 'framekiln_advanced').callback()")
+
+    def show_only_nodes(self):
+        """For pictures: no menus or notices, and text at any zoom."""
+        shown = "#graph-canvas, .dom-widget, .dom-widget * { visibility: visible !important }"
+        self.page.add_style_tag(content=f"body * {{ visibility: hidden !important }} {shown}")
+        self.page.evaluate("Object.assign(app.canvas, { show_info: false, min_font_size_for_lod: 0 }) && null")
+
     def screenshot(self, path, kind=None):
         self.frame(kind)
         self.page.wait_for_timeout(500)

@@ -266,7 +266,7 @@ def test_the_panel_follows_a_run_through_reload_cancel_and_resume(server, graph,
         height = "node => node.size[1]"
         folded = ui.on_node(TRAINER, height)
         for unfolded in (True, False):
-            ui.on_node(TRAINER, "node => node.widgets.find(w => w.name === 'framekiln_advanced').callback()")
+            ui.toggle_advanced(TRAINER)
             assert (ui.on_node(TRAINER, height) > folded + 500) == unfolded
         queued = ui.prompt()
         assert queued["4"]["inputs"].items() >= workflow["4"]["inputs"].items()
