@@ -76,7 +76,7 @@ def describe_trainer(trainer: Trainer, loader: BatchLoader, report: Report) -> N
 
 def _describe_options(settings: TrainSettings, loader: BatchLoader, report: Report) -> None:
     if settings.epochs:
-        report.engaged["epochs"] = f"{settings.epochs} of {loader.batches_per_epoch} batches, {settings.steps} steps"
+        report.engaged["epochs"] = f"{settings.epochs}, which comes to {settings.steps} steps on this dataset"
     if settings.cuts:
         report.engaged["noise levels"] = f"only from {settings.cut_below} to {settings.cut_above} of 1000"
     if settings.ema_decay:

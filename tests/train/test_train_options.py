@@ -130,6 +130,13 @@ def test_arguments_reach_the_optimizer(kiln):
     assert kiln.train("betas", weight_decay=2, optimizer_args="betas=0,0.5", **settings).distance(decayed) > 1e-3
 
 
+@pytest.mark.parametrize(("optimizer", "text"), [("prodigy", "d0=1e-3 d_coef=2"), ("schedulefree", "betas=0.5,0.9")])
+def test_other_libraries_take_their_own_arguments(kiln, optimizer, text):
+    pytest.importorskip({"prodigy": "prodigyopt"}.get(optimizer, optimizer))
+    settings = {"optimizer": optimizer, "blocks": "5"}
+    assert kiln.train(optimizer_args=text, **settings).distance(kiln.train("usual", **settings)) > 1e-5
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
