@@ -29,6 +29,12 @@ _ARRANGE = """([text, models]) => {
     const note = graph.add(LiteGraph.createNode("MarkdownNote"));
     note.widgets[0].value = text;
     [note, ...graph.nodes].forEach(visit);
+    // A new seed before a trainer would make new data, and so a new run, with every queue.
+    const fixSeeds = node => {
+        node.widgets?.filter(w => w.name === "control_after_generate").forEach(w => (w.value = "fixed"));
+        parents(node).forEach(fixSeeds);
+    };
+    graph.nodes.filter(node => node.type === "FramekilnCacheFromGraph").forEach(fixSeeds);
     let [left, top] = [0, 0];
     for (const node of order) {
         if (models[node.id]) node.properties.models = models[node.id];

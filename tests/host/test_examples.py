@@ -144,6 +144,12 @@ def test_the_tiny_examples_run(server, name):
     assert (files or [Path(outputs[saver]["file"][0])])[0].stat().st_size > 500
 
 
+def test_the_cache_from_graph_template_draws_the_same_data_on_every_queue():
+    drawing = int(find(example("train_from_graph_tiny"), "KSampler"))
+    (sampler,) = (entry for entry in workflow_of("train_from_graph_tiny")["nodes"] if entry["id"] == drawing)
+    assert "fixed" in sampler["widgets_values"]
+
+
 @pytest.mark.slow
 def test_the_cache_from_graph_template_learns_its_edit(server):
     graph = example("train_from_graph_tiny")
