@@ -25,7 +25,7 @@ timestep names.
 """
 
 
-def table(heads: list[str], rows: Iterable[list[object]]) -> str:
+def table(heads: list[object], rows: Iterable[list[object]]) -> str:
     lines = [f"| {' | '.join(map(str, row))} |" for row in (heads, *rows)]
     return "\n".join([lines[0], "|" + "---|" * len(heads), *lines[1:], ""])
 
