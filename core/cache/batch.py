@@ -45,7 +45,7 @@ class BatchReader:
     def read(
         self, entries: Sequence[CacheEntry], rng: random.Random, dropout: float = 0.0, epoch: int | None = None
     ) -> Batch:
-        """`rng` picks each item's mirror image, caption variant and dropout. Without an epoch no caption drops."""
+        """`rng` picks each item's mirror image, captions and dropout. Without an epoch no caption drops."""
         latents = []
         conditions = []
         classes = []
@@ -53,8 +53,8 @@ class BatchReader:
         for entry in entries:
             item = entry.item
             flip = rng.randrange(len(entry.latents))
-            variant = rng.randrange(len(item.variants)) + (flip * len(item.variants) if entry.empty_texts else 0)
-            text = entry.texts[variant]
+            variant, side = rng.randrange(len(item.variants)), flip if entry.empty_texts else 0
+            text = entry.texts[side * len(item.variants) + variant]
             luck = rng.random()
             if epoch is not None:
                 every = item.caption_dropout_every
@@ -69,9 +69,15 @@ class BatchReader:
             beside |= self._entry(entry.starts[flip]) if entry.starts else {}
             beside |= self._entry(entry.sounds[0]) if entry.sounds else {}
             conditions.append(self._entry(text) | beside)
-            classes.append(self._entry(entry.class_texts[variant]) | beside if entry.class_texts else None)
+            classes.append(self._class_entry(entry, side, variant, rng) | beside if entry.class_texts else None)
         paths = tuple(entry.item.path for entry in entries)
         return Batch(paths, torch.stack(latents), tuple(conditions), torch.stack(weights), tuple(classes))
+
+    def _class_entry(self, entry: CacheEntry, side: int, variant: int, rng: random.Random) -> Tensors:
+        item = entry.item
+        twins = range(variant, len(item.class_variants), len(item.variants))  # One for each class word.
+        twin = rng.choice(twins) if len(twins) > 1 else variant
+        return self._entry(entry.class_texts[side * len(item.class_variants) + twin])
 
     def _entry(self, key: str) -> Tensors:
         if self._held is None:

@@ -27,7 +27,7 @@ class CacheEntry:
     masks: tuple[str, ...] = ()
     sounds: tuple[str, ...] = ()
     class_texts: tuple[str, ...] = ()
-    """As `texts`."""
+    """As `texts`, with all the variants for each class word in turn."""
     empty_texts: tuple[str, ...] = ()
     """Only if the text encoder sees pictures. As `latents`."""
 

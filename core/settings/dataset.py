@@ -70,7 +70,7 @@ class DatasetOptions:
     class_word: str = setting(
         "",
         "Turns output preservation on: with this word, such as dog, in the trigger word's place, "
-        "the LoRA is held to what the base model gives.",
+        "the LoRA is held to what the base model gives. Several, such as dog | cat | person, hold more.",
     )
     reference_folders: str = setting(
         "",

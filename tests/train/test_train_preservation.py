@@ -88,13 +88,13 @@ def pictures(model, shape):
 
 
 @pytest.mark.slow
-def test_the_class_drifts_half_as_far_and_the_concept_is_still_learned(kiln, tmp_path):
-    """The demo's lesson. Squares and triangles are outside the class: their figures are printed for the manual."""
+def test_prompts_without_the_trigger_drift_half_as_far_and_the_concept_is_still_learned(kiln, tmp_path):
+    """The demo's lesson."""
     base, drifts = kiln.model, {}
     NEW_SHAPE.write_dataset(source := tmp_path / "rings")
     before = {shape: np.array([picture for picture, _ in pictures(base, shape)]) for shape in shapes.SHAPES}
     assert not any(is_ring(picture) for picture, _ in pictures(base, "ring"))
-    for name, word in (("plain", ""), ("preserved", "circle")):
+    for name, word in (("plain", ""), ("preserved", " | ".join(shapes.SHAPES))):
         cache = kit.cached(base, source, tmp_path / "cache", batch_size=6, trigger_word="ring", class_word=word)
         list(kit.training(base, cache, NEW_SHAPE.training, run := Run(tmp_path / name)))
         model = base.with_lora(run.lora)
@@ -105,4 +105,4 @@ def test_the_class_drifts_half_as_far_and_the_concept_is_still_learned(kiln, tmp
         right = [is_ring(picture) and colour_of(picture) == colour for picture, colour in pictures(model, "ring")]
         print(f"{name} rings: {sum(right)} of {len(right)} are right")
         assert np.mean(right) >= 0.8
-    assert drifts["preserved", "circle"] <= drifts["plain", "circle"] / 2
+    assert all(drifts["preserved", shape] <= drifts["plain", shape] / 2 for shape in shapes.SHAPES)

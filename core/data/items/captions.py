@@ -70,10 +70,9 @@ def variants(text: str, rule: CaptionRule) -> tuple[str, ...]:
 
 
 def with_class_word(captions: Sequence[str], rule: CaptionRule) -> tuple[str, ...]:
-    """Each finished caption with the class word for the trigger word. None at all unless the rule has both."""
-    if not (rule.trigger and rule.class_word):
-        return ()
-    return tuple(_whole_word(rule.trigger).sub(lambda _: rule.class_word, caption) for caption in captions)
+    """For each class word in turn, each finished caption with it for the trigger word. None without a trigger word."""
+    words = filter(None, map(str.strip, rule.class_word.split("|"))) if rule.trigger else ()
+    return tuple(word.join(_whole_word(rule.trigger).split(caption)) for word in words for caption in captions)
 
 
 def choices(text: str) -> list[str]:
