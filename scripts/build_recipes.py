@@ -87,7 +87,8 @@ def page() -> str:
             "## Sizes and previews\n",
             table(["Model", "Resolution", "Frames", "Preview"], (sizes(*row) for row in every.items())),
             f"Any other video model trains on {frames} frames at {side}. The steps are those of ComfyUI's own nodes.\n"
-            "The previews' settings, the resolutions and clip lengths are Framekiln's choice.\n",
+            "Resolutions and clip lengths are Framekiln's choice. Previews use the sampler euler, and a CFG near that\n"
+            "of ComfyUI's template for the model.\n",
             "## Distilled models\n",
             table(["Model", "So that it stays distilled"], distilled),
         ]

@@ -1,5 +1,6 @@
 """References, class captions and several resolutions, from the files to a batch."""
 
+import itertools
 import random
 from contextlib import nullcontext
 
@@ -92,17 +93,16 @@ def said(condition):
 
 
 def test_a_batch_has_the_references_in_order_with_any_caption_and_mirrored_with_the_target(build):
-    cache = build(flip=True, trigger_word="sks", class_word="dog")
+    cache = build(flip=True, trigger_word="sks", class_word="dog | a cat|")
     drawn = set()
-    for seed in range(24):
+    for seed in range(64):
         batch = BatchReader(cache).read(cache.entries[:1], random.Random(seed), dropout=0.5, epoch=0)
         [own], [twin] = batch.conditions, batch.class_conditions
         column = 0 if batch.latents[0, 0, 0, 0, 0] else -1
         for condition in (own, twin):
             assert condition["references"][:, 0, column].tolist() == [list(LIME), list(BLUE)]
-        assert said(twin) == "dog in paint"
-        drawn.add((column, said(own)))
-    assert drawn == {(column, caption) for column in (0, -1) for caption in ("sks in paint", "")}
+        drawn.add((column, said(own), said(twin)))
+    assert drawn == set(itertools.product((0, -1), ("sks in paint", ""), ("dog in paint", "a cat in paint")))
 
 
 def test_another_reference_is_other_data_and_only_its_pair_is_encoded_again(build, paint, tmp_path):

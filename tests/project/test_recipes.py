@@ -22,7 +22,7 @@ def test_a_row_is_called_tested_only_if_its_class_is():
 @pytest.mark.parametrize(
     ("host_class", "file", "title", "distilled"),
     [
-        ("Flux2", "flux-2-klein-base-4b-fp8", "Flux.2", False),
+        ("Flux2", "flux-2-klein-base-4b-fp8", "Flux.2 Klein base", False),
         ("Flux2", "flux-2-klein-4b-fp8", "Flux.2 Klein, distilled", True),
         ("QwenImage", "qwen_image_2512_fp8_e4m3fn", "Qwen-Image and Edit 2509", False),
         ("QwenImage", "qwen_image_edit_fp8_e4m3fn", "Qwen-Image-Edit", False),
@@ -37,3 +37,8 @@ def test_a_row_is_called_tested_only_if_its_class_is():
 def test_a_files_name_picks_its_row(host_class, file, title, distilled):
     recipe = TABLE["recipe_for"](host_class, f"{file}.safetensors", {}, flow=True)
     assert (recipe.title, bool(recipe.distilled)) == (title, distilled)
+
+
+def test_flux_2_dev_is_known_by_its_guidance_input_and_previewed_without_cfg():
+    recipe = TABLE["recipe_for"]("Flux2", "mine.safetensors", {"guidance_embed": True}, flow=True)
+    assert (recipe.title, recipe.preview_cfg) == ("Flux.2 dev", 1.0)

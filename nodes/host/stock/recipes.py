@@ -114,7 +114,7 @@ GENERAL_DIFFUSION = replace(GENERAL_FLOW, timestep_sampling="uniform", timestep_
 GENERAL_FRAMES = 33
 GENERAL_VIDEO_RESOLUTION = 512
 
-_SD = Recipe("", "", "sd-scripts", "uniform", options={}, size_step=64, preview_cfg=7.0, preview_scheduler="normal")
+_SD = Recipe("", "", "sd-scripts", "uniform", options={}, size_step=64, preview_cfg=8.0, preview_scheduler="normal")
 _FLUX = Recipe(
     "Flux",
     "Flux.1 and Kontext",
@@ -126,7 +126,7 @@ _FLUX = Recipe(
     preview_cfg=1.0,
 )
 _FLUX2 = Recipe(
-    "Flux2", "Flux.2", "musubi-tuner", "flux_shift", size_step=16, patch=1, edit=(_REFERENCE_LATENT,), references=10
+    "Flux2", "", "musubi-tuner", "flux_shift", size_step=16, patch=1, edit=(_REFERENCE_LATENT,), references=10
 )
 _QWEN = Recipe(
     "QwenImage",
@@ -137,7 +137,6 @@ _QWEN = Recipe(
     options={},
     edit=(_QWEN_EDIT,),
     references=3,
-    preview_cfg=2.5,
 )
 _Z_IMAGE = Recipe("ZImage", "Z-Image", "musubi-tuner", "shift", 2.0, options={})
 _KREA = Recipe(
@@ -188,9 +187,7 @@ _HUNYUAN15 = replace(
 RECIPES = (
     replace(_SD, host_class="SD15", title="SD 1.5", resolution=512, architecture="stable-diffusion-v1"),
     replace(_SD, host_class="SDXL", title="SDXL", size_step=32, architecture="stable-diffusion-xl-v1-base"),
-    Recipe(
-        "SD3", "SD 3.5", "the SD 3 paper", "shift", 3.0, options={}, preview_cfg=4.5, preview_scheduler="sgm_uniform"
-    ),
+    Recipe("SD3", "SD 3.5", "the SD 3 paper", "shift", 3.0, options={}, preview_scheduler="sgm_uniform"),
     _FLUX,
     _few_steps(
         _FLUX, steps=4, host_class="FluxSchnell", title="Flux.1 Schnell", architecture="flux-1-schnell", tested=False
@@ -202,8 +199,9 @@ RECIPES = (
         title="Flux.2 Klein, distilled",
         file="^(?!.*base).*klein",
     ),
-    _FLUX2,
-    Recipe("Chroma", "Chroma", "sd-scripts", "sigmoid", options={"guidance": 0.0}),
+    replace(_FLUX2, title="Flux.2 dev", config={"guidance_embed": True}, preview_cfg=1.0),
+    replace(_FLUX2, title="Flux.2 Klein base", preview_cfg=5.0),
+    Recipe("Chroma", "Chroma", "sd-scripts", "sigmoid", options={"guidance": 0.0}, preview_cfg=3.5),
     replace(_QWEN, title="Qwen-Image-Edit 2511", file="edit.*2511", edit=(_QWEN_EDIT, _AT_TIME_ZERO)),
     replace(
         _QWEN,
@@ -211,6 +209,7 @@ RECIPES = (
         file=r"edit(?!.*2\d\d\d)",
         edit=(HostNode("nodes_qwen", "TextEncodeQwenImageEdit"),),
         references=1,
+        preview_cfg=2.5,
     ),
     _QWEN,
     _few_steps(
@@ -236,6 +235,7 @@ RECIPES = (
         start=_WAN_START,
         needs_start=True,
         boundary=900,
+        preview_cfg=3.5,
     ),
     replace(_WAN, host_class="WAN21_T2V", title="Wan 2.1 and 2.2 14B", boundary=875),
     replace(
@@ -255,7 +255,7 @@ RECIPES = (
         start=(HostNode("nodes_wan", "Wan22ImageToVideoLatent"),),
     ),
     _LTX,
-    replace(_LTX, host_class="LTXAV", title="LTX-2", batches=False, track=Track((8, None, 16), 25)),
+    replace(_LTX, host_class="LTXAV", title="LTX-2", batches=False, track=Track((8, None, 16), 25), preview_cfg=4.0),
     replace(
         _HUNYUAN_I2V,
         title="HunyuanVideo image-to-video v2",
