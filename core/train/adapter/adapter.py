@@ -14,6 +14,7 @@ from ...patching import patched
 from ...settings.train import TrainSettings
 from ...weights.factors import SCALED, Factors, fuse, multiply, rank_of
 from ...weights.quantized import dense_weight
+from .in_place import can_add_in_place, with_lora
 from .layers import Layer
 from .magnitudes import MAGNITUDE, Lengths, ReadWeight, measure
 
@@ -103,7 +104,10 @@ class Adapter:
             kind, factors = "lora", {"down": factors["down"] * (1 + growth), "up": factors["up"]}
             grown = torch.addcmul(x, x, growth.to(x.dtype))
         scaled = {**factors, SCALED[kind]: factors[SCALED[kind]] * scale}
-        update = multiply(kind, {name: factor.to(x.dtype) for name, factor in scaled.items()}, x)
+        cast = {name: factor.to(x.dtype) for name, factor in scaled.items()}
+        if self.kind == "lora" and can_add_in_place(x):
+            return with_lora(lambda x: base(x, *more), x, cast["down"], cast["up"])
+        update = multiply(kind, cast, x)
         result = base(grown, *more)
         return result + update.to(result.dtype)
 
