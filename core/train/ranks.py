@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import safetensors.torch
@@ -114,6 +115,8 @@ def joined(device_name: str) -> Iterator[tuple[Ranks, torch.device]]:
     with ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
+        # Imported later, by the optimizer, it keeps the group in default arguments. Its threads then abort the exit.
+        import_module("torch.distributed.nn")
         nccl = device.type == "cuda" and distributed.is_nccl_available()
         distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_PATIENCE)
         stack.callback(distributed.destroy_process_group)

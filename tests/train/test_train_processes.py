@@ -139,6 +139,23 @@ def test_two_ranks_match_one_with_twice_the_accumulation_across_a_cancel(kiln, s
         assert [e[field] for e in run.events() if e["event"] == kind] == pytest.approx(alone.of(kind, field), abs=1e-5)
 
 
+LEAVING = """
+import glob, torch
+from framekiln.core.train.ranks import joined
+def gloo_threads():
+    return sum("gloo" in open(name).read() for name in glob.glob("/proc/self/task/*/comm"))
+with joined("cpu"):
+    torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))])
+    within = gloo_threads()
+print([within > 0, gloo_threads()])
+"""
+
+
+def test_no_thread_of_the_group_is_left_to_abort_the_exit(tmp_path):
+    with started(tmp_path, *torchrun("--nproc-per-node", 1), sys.executable, "-c", LEAVING) as process:
+        assert result(process, tmp_path).strip() == "[True, 0]"
+
+
 @pytest.mark.slow
 def test_two_ranks_continue_a_preserved_and_averaged_dora_as_one_would(kiln, source, tmp_path):
     words, options = {"trigger_word": "ring", "class_word": "square"}, {"adapter": "dora", "ema_decay": 0.9}
