@@ -25,8 +25,12 @@ RESERVE = GB
 
 # In multiples of the residual stream. Some intermediate values are fp32 in any case, hence the second number: bytes.
 _FORWARD = (13, 1)
-_SAVED_PER_BLOCK = (22, 10)
-_BACKWARD = (26, 19)
+_SAVED_PER_BLOCK = (20, 10)
+_BACKWARD = (22, 19)
+_MORE_THAN_A_LORA = {"lokr": (11, 11), "dora": (0, 14)}
+"""Streams more that another adapter saves in a block, and has alive in a block's backward."""
+_LOHA_MATRICES = (3, 3.5)
+"""The same for LoHa, which forms whole matrices, in multiples of the block's adapted weights."""
 _VAE_AT_WORK = 6
 """Tensors of the decoder's last and largest shape that are alive at once."""
 _TRAINED_BYTES = 16
@@ -111,9 +115,14 @@ def _activation_bytes(model: Model, workload: Workload, placement: DevicePlaceme
 
     if not workload.trained_values:
         return streams(*_FORWARD) + depth * workload.branches * footprint.kept_per_block * size
+    if workload.adapter == "loha":
+        saved, backward = (round(each * workload.adapted_values * size / depth) for each in _LOHA_MATRICES)
+    else:
+        saved, backward = map(streams, _MORE_THAN_A_LORA.get(workload.adapter, (0, 0)))
+    backward += streams(*_BACKWARD)
     if workload.checkpointing:
-        return depth * streams(1) + streams(*_BACKWARD)
-    return (depth - 1) * streams(*_SAVED_PER_BLOCK) + streams(*_BACKWARD)
+        return depth * streams(1) + backward
+    return (depth - 1) * (streams(*_SAVED_PER_BLOCK) + saved) + backward
 
 
 def _text_bytes(model: Model, placement: DevicePlacement) -> int:

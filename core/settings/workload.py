@@ -18,3 +18,6 @@ class Workload:
     """None if nothing is decoded, 0 for one piece."""
     averaged: bool = False
     """Whether a moving average of the trained values is kept."""
+    adapter: str = "lora"
+    adapted_values: int = 0
+    """Of the weights that the adapter changes."""

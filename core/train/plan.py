@@ -93,6 +93,8 @@ def fitted_to_memory(
         checkpointing=settings.gradient_checkpointing,
         vae_tile=model.encoders.tile if settings.preview_prompts else None,
         averaged=bool(settings.ema_decay),
+        adapter=settings.adapter,
+        adapted_values=sum(math.prod(layer.shape) for layer in plan.layers),
     )
     model, workload = model.fitted(workload, report)
     return model, replace(settings, gradient_checkpointing=workload.checkpointing)

@@ -1,3 +1,4 @@
+import math
 import runpy
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from framekiln.core.pipeline.trainable import FamilyNetwork, FamilyTrainable
 from framekiln.core.progress import silent
 from framekiln.core.report import Report
 from framekiln.core.settings.train import TrainSettings
+from framekiln.core.train.adapter.layers import chosen_layers
 from framekiln.core.train.objective import training_loss
 from framekiln.core.weights.header import Stored
 
@@ -133,6 +135,20 @@ def test_so_are_the_activations_of_two_blocks_at_full_width(name, workload):
     assert memory.estimate(model, trained, CPU).activations == pytest.approx(training, rel=0.2)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="measures the CPU's allocator")
+@pytest.mark.oracle
+@pytest.mark.usefixtures("zero_weights")
+@pytest.mark.parametrize("kind", ["lokr", "dora", "loha"])
+def test_and_those_of_the_other_adapters(kind):
+    model = full_size("tiny-anima", precision="fp32", without=r".*blocks\.([1-9]|\d\d)\.")
+    trainable, settings = FamilyTrainable(model, CPU), TrainSettings(rank=1, adapter=kind)
+    adapted = sum(math.prod(layer.shape) for layer in chosen_layers(trainable.layers(), settings, "Anima"))
+    workload = Workload(1, 384, 384, trained_values=1, adapter=kind, adapted_values=adapted)
+    with trainable.load(adapter_for(model, settings), True, silent, Report()) as network:
+        measured = peak_bytes(lambda: train_step(network, typical_batch(model, workload)))
+    assert memory.estimate(model, workload, CPU).activations == pytest.approx(measured, rel=0.2)
+
+
 @pytest.mark.gpu
 @pytest.mark.oracle
 @pytest.mark.usefixtures("zero_weights")
@@ -182,7 +198,8 @@ def test_each_preset_gives_hunyuan_at_480p_the_least_offload_that_fits_the_estim
             and model.accel.quantize == "off"
             and memory.estimate(model, workload, CPU).peak <= limit
         )
-        assert memory.estimate(accelerated(model, offload_blocks=blocks[preset] - 1), workload, CPU).peak > limit
+        if blocks[preset]:
+            assert memory.estimate(accelerated(model, offload_blocks=blocks[preset] - 1), workload, CPU).peak > limit
     assert 54 > blocks["12GB"] > blocks["16GB"] > blocks["24GB"]
     assert (
         memory.fitted(full_size("tiny-hunyuan15", memory="12GB", quantize="int8"), HUNYUAN_480P, CPU, Report())[
