@@ -147,7 +147,8 @@ def test_a_short_video_demo_writes_its_picture_lora_and_report(tmp_path, monkeyp
     assert open_model("tiny-hunyuan15").with_lora(Path(report["lora"])).loras[0].updates
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--video"], marks=pytest.mark.slow)], ids=["picture", "video"])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--video"]], ids=["picture", "video"])
 def test_the_demo_teaches_its_concept(tmp_path, flags):
     """From the repository root, where a console script must not see our folders as packages."""
     done = subprocess.run(

@@ -63,6 +63,7 @@ def test_the_command_trains_the_nodes_lora(server, tmp_path):
 
 @pytest.mark.host
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the interface lo")
+@pytest.mark.slow
 def test_two_ranks_match_one_with_twice_the_accumulation(tmp_path):
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))
@@ -92,6 +93,7 @@ def host_with_own_folders(folder):
 
 
 @pytest.mark.host
+@pytest.mark.slow
 def test_two_experts_with_an_adapter_from_the_hosts_folders(tmp_path):
     host = host_with_own_folders(tmp_path / "ComfyUI")
     (host / "extra_model_paths.yaml").write_text(f"mine:\n  loras: {(tmp_path / 'elsewhere').as_posix()}")
