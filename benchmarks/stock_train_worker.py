@@ -112,7 +112,7 @@ def train_ours(model: Any, latent: Tensor, prompt: list[Any], rank: int, turns: 
         shared_start(factors := [pair[side] for pair in adapter.layers.values() for side in ("down", "up")])
         rows = [each.to(device, copy=True) for each in (latent, noise(*latent.shape, seed=1), torch.tensor([SIGMA]))]
         entry = {name: value.to(device) for name, value in conditioning.to_entry(prompt, "").items()}
-        with trainable.load(adapter, True, silent, Report()) as network:
+        with trainable.load(adapter, TrainSettings(), silent, Report()) as network:
             error = network.prediction_error(rows[0], rows[1], rows[2], [entry], torch.Generator()).picture
             (error * SIGMA).square().mean().backward()  # The node's loss is on the clean estimate.
     turns.answer = flat_gradient(factors)

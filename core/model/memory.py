@@ -1,7 +1,7 @@
 """Whether a workload fits a device, from shapes alone, and what to change if it doesn't.
 
 One part of a model is on the device at a time, so the peak is the largest of three: the text encoder, the diffusion
-model at work, and the VAE at work. The factors below were counted with PyTorch's allocator on a CPU.
+model at work, and the VAE at work.
 """
 
 import math
@@ -16,23 +16,15 @@ from ..accel.quantize import BYTES_PER_VALUE
 from ..errors import KilnError
 from ..report import Report
 from ..settings.workload import Workload
+from .activations import activation_bytes
 from .model import Model
 from .placement import DevicePlacement
+from .vae_memory import vae_bytes
 
 GB = 2**30
 RESERVE = GB
 """For the driver, the desktop, library workspaces and fragmentation."""
 
-# In multiples of the residual stream. Some intermediate values are fp32 in any case, hence the second number: bytes.
-_FORWARD = (13, 1)
-_SAVED_PER_BLOCK = (20, 10)
-_BACKWARD = (22, 19)
-_MORE_THAN_A_LORA = {"lokr": (11, 11), "dora": (0, 14)}
-"""Streams more that another adapter saves in a block, and has alive in a block's backward."""
-_LOHA_MATRICES = (3, 3.5)
-"""The same for LoHa, which forms whole matrices, in multiples of the block's adapted weights."""
-_VAE_AT_WORK = 6
-"""Tensors of the decoder's last and largest shape that are alive at once."""
 _TRAINED_BYTES = 16
 """A value, its gradient and AdamW's two moments, in fp32."""
 _SMALLER_TILES = (1024, 512, 256, 192, 128)
@@ -65,7 +57,7 @@ class Estimate:
 def estimate(model: Model, workload: Workload, device: torch.device) -> Estimate:
     placement = model.placement(device)
     weights = sum(weight_bytes(model, role, placement) for role in model.family.denoiser_roles)
-    activations = _activation_bytes(model, workload, placement)
+    activations = activation_bytes(model, workload, placement)
     decoding = _decoding_bytes(model, workload, placement)
     if not workload.trained_values:
         return Estimate(weights, activations, optimizer=0, text_encoder=_text_bytes(model, placement), vae=decoding)
@@ -102,29 +94,6 @@ def weight_bytes(model: Model, role: str, placement: DevicePlacement) -> int:
     return round(sum(sizes.values()) - sum(waiting) + visiting + dequantized + loras)
 
 
-def _activation_bytes(model: Model, workload: Workload, placement: DevicePlacement) -> int:
-    size = placement.dtype.itemsize
-    depth = len(model.blocks("dit"))
-    latent = model.family.latent_shape(model.spec("vae"), workload.frames, workload.height, workload.width)
-    footprint = model.family.footprint(
-        model.spec("dit"), latent, workload.start_image, placement.hardware.device, placement.dtype
-    )
-
-    def streams(multiple: int, fixed: int = 0) -> int:
-        return workload.batch * footprint.stream * (multiple * size + fixed)
-
-    if not workload.trained_values:
-        return streams(*_FORWARD) + depth * workload.branches * footprint.kept_per_block * size
-    if workload.adapter == "loha":
-        saved, backward = (round(each * workload.adapted_values * size / depth) for each in _LOHA_MATRICES)
-    else:
-        saved, backward = map(streams, _MORE_THAN_A_LORA.get(workload.adapter, (0, 0)))
-    backward += streams(*_BACKWARD)
-    if workload.checkpointing:
-        return depth * streams(1) + backward
-    return (depth - 1) * (streams(*_SAVED_PER_BLOCK) + saved) + backward
-
-
 def _text_bytes(model: Model, placement: DevicePlacement) -> int:
     return sum(weight_bytes(model, role, placement) for role in model.family.text_roles if role in model.components)
 
@@ -132,10 +101,7 @@ def _text_bytes(model: Model, placement: DevicePlacement) -> int:
 def _decoding_bytes(model: Model, workload: Workload, placement: DevicePlacement) -> int:
     if workload.vae_tile is None:
         return 0
-    convolutions = [m for m in model.spec("vae").skeleton.modules() if isinstance(m, nn.Conv2d | nn.Conv3d)]
-    area = math.prod(min(side, workload.vae_tile or side) for side in (workload.height, workload.width))
-    values = _VAE_AT_WORK * workload.frames * area * convolutions[-1].in_channels
-    return weight_bytes(model, "vae", placement) + values * placement.dtype.itemsize
+    return weight_bytes(model, "vae", placement) + vae_bytes(model, workload, placement)
 
 
 def budget(model: Model, device: torch.device) -> int | None:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..accel import attention, quantize
-from ..accel.compile import compiled, fused_projections
+from ..accel import quantize
 from ..accel.hardware import Hardware
 from ..accel.offload import offloaded, spread
 from ..progress import Progress
@@ -16,9 +15,9 @@ from ..report import Report
 from ..settings.accel import AccelSettings
 from ..weights.applying import applied
 from ..weights.lora import Update
-from ..weights.quantized import weights_only
 from .base import Family
 from .component import Component
+from .speed_up import speed_up
 
 
 @dataclass(frozen=True)
@@ -74,8 +73,6 @@ class DevicePlacement:
         home = torch.device("cpu") if offloading else device
         converter = self.quantization(role, component)
         net = stack.enter_context(component.on(home, self.dtype, converter, progress, keep=keep))
-        if self.training:  # Validation and previews have to see the network that is being trained.
-            stack.enter_context(weights_only(net))
         if unused := component.spec.unused:
             self.report.note(
                 f"{component.spec.checkpoint.path} holds tensors that are no part of the {part.title}, "
@@ -83,7 +80,7 @@ class DevicePlacement:
             )
         blocks = part.blocks(net)
         if part.kind == "denoiser":
-            self._speed_up(stack, net, blocks, plain=not (offloading or updates or self.training))
+            speed_up(self, stack, net, blocks, plain=not (offloading or updates or self.training))
         if offloading:  # After compiling, so that the copies stay outside the graphs.
             waiting = self.offloaded_blocks(role, net)
             # Pinning rounds each tensor up to a power of two, which a text encoder's few calls don't repay.
@@ -91,20 +88,3 @@ class DevicePlacement:
             self.report.engaged[f"{role} offload"] = f"{len(waiting)} of {len(blocks)} blocks wait in RAM (exact)"
         stack.enter_context(applied(net, updates, self.dtype, device))
         return net
-
-    def _speed_up(self, stack: ExitStack, net: nn.Module, blocks: Sequence[nn.Module], plain: bool) -> None:
-        tier = self.settings.tier
-        backend = self.settings.attention
-        if tier == "off" and backend == "auto":
-            backend = "sdpa"
-        if not attention.layers_of(net):
-            if backend not in ("auto", "sdpa"):
-                self.report.not_engaged[f"{backend} attention"] = f"{self.family.title} has attention of its own kind"
-        elif kernel := attention.choose(backend, self.hardware, self.dtype, self.training, self.report):
-            stack.enter_context(attention.installed(net, kernel))
-        if tier == "max" and plain:
-            stack.enter_context(fused_projections(net, self.report))
-        elif tier == "max":
-            self.report.not_engaged["fused QKV"] = "it does not combine with LoRAs, training or offload"
-        if tier in ("compile", "max"):
-            stack.enter_context(compiled(blocks, tier == "max", self.report))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import schedule
 from ..accel.step_cache.run import StepCacheRun
+from ..accel.training_products import training_products
 from ..cache.batch import Batch
 from ..cache.encoders import Tensors
 from ..devices import dtype_name
@@ -26,6 +27,7 @@ from ..sample.conditions import encode_conditions
 from ..sample.sampler import denoise
 from ..settings.model import Defaults, VaeOptions
 from ..settings.request import Request
+from ..settings.train import TrainSettings
 from ..settings.workload import Workload
 from ..train.adapter.adapter import Adapter
 from ..train.adapter.layers import Layer
@@ -104,15 +106,18 @@ class FamilyTrainable:
 
     @contextmanager
     def load(
-        self, adapter: Adapter, checkpointing: bool, progress: Progress, report: Report
+        self, adapter: Adapter, settings: TrainSettings, progress: Progress, report: Report
     ) -> Iterator["FamilyNetwork"]:
         vars(self).pop("_borrowed", None)
         family = self.model.family
         with (
             self.model.use(family.denoiser_roles, self.device, progress, report=report, training=True) as loaded,
+            training_products(loaded.nets["dit"], settings, self.device, report),
             adapter.attached(loaded.nets["dit"], self._weight_reader(loaded.nets["dit"], loaded.dtype)),
         ):
-            yield FamilyNetwork(self.model, family.denoiser(loaded, report, checkpointing=checkpointing))
+            yield FamilyNetwork(
+                self.model, family.denoiser(loaded, report, checkpointing=settings.gradient_checkpointing)
+            )
 
     def _weight_reader(self, net: nn.Module, dtype: torch.dtype) -> ReadWeight:
         """The model's LoRAs run beside their layers, but a DoRA meets the sum."""

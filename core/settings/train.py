@@ -24,7 +24,8 @@ MAX_PREVIEWS = 16
 _BUCKET = "that of the commonest bucket"
 
 FREE_ON_RESUME = re.compile(
-    r"steps|epochs|(save|validate)_every|keep_last|gradient_checkpointing|.*_memory|(store|preview)_.*"
+    r"steps|epochs|(save|validate)_every|keep_last|(store|preview)_.*"
+    r"|gradient_checkpointing|compile_blocks|.*_memory"
 )
 """Settings that may differ when a run continues, as they don't change the steps already taken."""
 
@@ -101,6 +102,7 @@ class TrainSettings:
     preservation_weight: float = setting(
         1.0, "How firmly output preservation holds, once a class_word turns it on.", 0.001, 1000
     )
+    compile_blocks: bool = setting(False, "Faster steps, after minutes of compiling. It needs Triton.")
 
     def __post_init__(self) -> None:
         check(self)

@@ -83,7 +83,7 @@ def train(
             previews = Previews(model, cache, settings)
             previews.encode(partial(progress, "Encoding preview prompts", 0, 1))
         adapter = Adapter(plan.layers, settings, model.device)
-        network = stack.enter_context(model.load(adapter, settings.gradient_checkpointing, progress, report))
+        network = stack.enter_context(model.load(adapter, settings, progress, report))
         if plan.start and not first:  # Before the trainer, whose average starts from these weights.
             load_start(adapter, plan.start)
             report.note(f"Started from {plan.start.path.name}.")

@@ -15,6 +15,7 @@ from ..progress import Progress
 from ..report import Report
 from ..settings.model import Defaults
 from ..settings.request import Request
+from ..settings.train import TrainSettings
 from ..settings.workload import Workload
 from ..weights.lora import Lora
 from .adapter.adapter import Adapter
@@ -94,7 +95,7 @@ class Trainable(Protocol):
         """For `TrainingNetwork.preview`. It is called before the network takes the device."""
 
     def load(
-        self, adapter: Adapter, checkpointing: bool, progress: Progress, report: Report
+        self, adapter: Adapter, settings: TrainSettings, progress: Progress, report: Report
     ) -> AbstractContextManager[TrainingNetwork]:
         """Afterwards the model is as it was, whatever happened."""
 

@@ -124,7 +124,7 @@ def test_so_are_the_activations_of_two_blocks_at_full_width(name, workload):
     model = full_size(name, precision="fp32", without=r".*blocks\.([2-9]|\d\d)\.")
     batch = typical_batch(model, workload)
     adapter = adapter_for(model, TrainSettings(rank=1))
-    with FamilyTrainable(model, CPU).load(adapter, True, silent, Report()) as network:
+    with FamilyTrainable(model, CPU).load(adapter, TrainSettings(), silent, Report()) as network:
         training = peak_bytes(lambda: train_step(network, batch))
     with model.use(model.family.denoiser_roles, CPU) as loaded, torch.no_grad():
         denoiser = model.family.denoiser(loaded, Report())
@@ -144,7 +144,7 @@ def test_and_those_of_the_other_adapters(kind):
     trainable, settings = FamilyTrainable(model, CPU), TrainSettings(rank=1, adapter=kind)
     adapted = sum(math.prod(layer.shape) for layer in chosen_layers(trainable.layers(), settings, "Anima"))
     workload = Workload(1, 384, 384, trained_values=1, adapter=kind, adapted_values=adapted)
-    with trainable.load(adapter_for(model, settings), True, silent, Report()) as network:
+    with trainable.load(adapter_for(model, settings), TrainSettings(), silent, Report()) as network:
         measured = peak_bytes(lambda: train_step(network, typical_batch(model, workload)))
     assert memory.estimate(model, workload, CPU).activations == pytest.approx(measured, rel=0.2)
 
@@ -167,7 +167,9 @@ def test_a_full_size_model_trains_on_a_gpu_that_is_capped_at_its_preset(name, wo
     try:
         adapter = adapter_for(model, TrainSettings(rank=32), device)
         optimizer = torch.optim.AdamW(adapter.parameters.values())
-        with FamilyTrainable(model, device).load(adapter, workload.checkpointing, silent, Report()) as network:
+        with FamilyTrainable(model, device).load(
+            adapter, TrainSettings(gradient_checkpointing=workload.checkpointing), silent, Report()
+        ) as network:
             torch.cuda.reset_peak_memory_stats(device)
             for _ in range(2):
                 train_step(network, typical_batch(model, workload))

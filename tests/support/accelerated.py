@@ -34,7 +34,7 @@ def lora_gradients(model, device=CPU, report=None):
     adapter = adapter_for(model, TrainSettings(rank=2), device)
     for parameter in adapter.parameters.values():
         parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 50)
-    with FamilyTrainable(model, device).load(adapter, True, silent, report) as network:
+    with FamilyTrainable(model, device).load(adapter, TrainSettings(), silent, report) as network:
         training_loss(network, batch, torch.tensor([0.3, 0.8]), generator).backward()
         # Nothing reads the last block's context, so some of its layers get no gradient.
         return torch.cat([p.grad.flatten().cpu() for p in adapter.parameters.values() if p.grad is not None])

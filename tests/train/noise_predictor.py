@@ -71,7 +71,7 @@ class NoisePredictor:
         return self.encoders.text(request.prompt)
 
     @contextmanager
-    def load(self, adapter, checkpointing, progress, report):
+    def load(self, adapter, settings, progress, report):
         with adapter.attached(self.net):
             yield self
 

@@ -28,7 +28,7 @@ def trainer_for(kiln, **settings):
     model = kiln.model
     settings = TrainSettings(rank=4, **settings).filled(model.defaults)
     adapter = kit.adapter_for(model, settings)
-    with FamilyTrainable(model, kit.CPU).load(adapter, settings.gradient_checkpointing, silent, Report()) as network:
+    with FamilyTrainable(model, kit.CPU).load(adapter, settings, silent, Report()) as network:
         yield Trainer(network, adapter, settings), BatchLoader(kiln.cache, settings, model.media, kit.CPU)
 
 

@@ -43,7 +43,7 @@ def test_the_loss_is_the_distance_to_the_base_on_rows_with_a_class_caption(kiln,
 
     with kiln.model.use(kiln.model.family.denoiser_roles, kit.CPU) as loaded, torch.no_grad():
         base = velocity(kiln.model.family.denoiser(loaded, Report()))
-    with FamilyTrainable(kiln.model, kit.CPU).load(adapter, True, silent, Report()) as network:
+    with FamilyTrainable(kiln.model, kit.CPU).load(adapter, TrainSettings(), silent, Report()) as network:
         ours = preservation_loss(network, adapter, batch, levels, draw.generator())
         expected = (velocity(network.denoiser) - base).square().mean() / 2
         gradients = [torch.autograd.grad(loss, list(adapter.parameters.values())) for loss in (ours, expected)]

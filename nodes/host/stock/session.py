@@ -8,6 +8,8 @@ import comfy.model_management
 import torch
 
 from ....core.errors import KilnError
+from ....core.report import Report
+from ....core.settings.train import TrainSettings
 from ....core.train.adapter.adapter import Adapter
 from .backward.frozen import WeightCasts, dense_weight, frozen_linear_layers
 from .backward.kernels import differentiable_kernels, pytorch_attention
@@ -19,15 +21,19 @@ from .training_adapter import Branches, attached
 
 
 class Session:
-    def __init__(self, stock: StockModel, adapter: Adapter, checkpointing: bool, branches: Branches) -> None:
+    def __init__(
+        self, stock: StockModel, adapter: Adapter, settings: TrainSettings, branches: Branches, report: Report
+    ) -> None:
         """`branches` are the training adapter's."""
         self.patcher = _training_clone(stock)
         self.net = self.patcher.model.diffusion_model
         self.blocks = [block for _, block in blocks(self.net)]
-        self.checkpointing = checkpointing
+        self.checkpointing = settings.gradient_checkpointing
         self.reserved = 0
         """Bytes of the device that the host keeps free of weights."""
         self._adapter = adapter
+        self._settings = settings
+        self._report = report
         self._branches = branches
         self._dtype = stock.dtype
         self._casts = WeightCasts()
@@ -90,7 +96,7 @@ class Session:
         frozen = ExitStack()
         try:
             with self.patcher.use_ejected():
-                frozen.enter_context(frozen_linear_layers(self.net))
+                frozen.enter_context(frozen_linear_layers(self.net, self._settings, self._report))
             yield
         finally:
             with self.patcher.use_ejected():

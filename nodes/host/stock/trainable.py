@@ -17,6 +17,7 @@ from ....core.progress import Progress
 from ....core.report import Report, escaped
 from ....core.settings.model import Defaults
 from ....core.settings.request import Request
+from ....core.settings.train import TrainSettings
 from ....core.settings.workload import Workload
 from ....core.train.adapter.adapter import Adapter
 from ....core.train.adapter.layers import Layer, block_count
@@ -125,7 +126,9 @@ class StockTrainable:
         return preview.encode(self.encoders, request)
 
     @contextmanager
-    def load(self, adapter: Adapter, checkpointing: bool, progress: Progress, report: Report) -> Iterator[StockNetwork]:
+    def load(
+        self, adapter: Adapter, settings: TrainSettings, progress: Progress, report: Report
+    ) -> Iterator[StockNetwork]:
         if adapter.kind == "dora" and self.stock.patcher.injections:
             raise KilnError(
                 f"{self.name} has a bypass LoRA, which ComfyUI would leave out of a DoRA's magnitudes: "
@@ -134,7 +137,7 @@ class StockTrainable:
         progress("Loading the model", 0, 1)
         for caution in cautions(self.stock):  # The report comes only when the hours are spent.
             logging.warning("Framekiln: %s", escaped(caution))
-        with closing(Session(self.stock, adapter, checkpointing, self._branches)) as session:
+        with closing(Session(self.stock, adapter, settings, self._branches, report)) as session:
             if patches := session.sampling_patches():
                 report.not_engaged[f"the MODEL's patches ({', '.join(patches)})"] = "they apply to previews only"
             session.open()

@@ -172,7 +172,9 @@ class Case:
 
     @contextmanager
     def training(self, adapter, checkpointing=True, report=None):
-        with self.trainable.load(adapter, checkpointing, silent, report or Report()) as network:
+        with self.trainable.load(
+            adapter, TrainSettings(gradient_checkpointing=checkpointing), silent, report or Report()
+        ) as network:
             yield network
 
     def train(self, name="run", progress=silent, **settings):

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .....core.patching import patched
+from .....core.report import Report
+from .....core.settings.train import TrainSettings
 from ..formats import dense, is_plain
 from ..structure import linear_layers
 
@@ -26,7 +28,7 @@ def is_frozen(layer: Any) -> bool:
 
 
 @contextmanager
-def frozen_linear_layers(net: nn.Module) -> Iterator[None]:
+def frozen_linear_layers(net: nn.Module, settings: TrainSettings, report: Report) -> Iterator[None]:
     with ExitStack() as stack:
         for _, layer in linear_layers(net):
             if is_frozen(layer):
