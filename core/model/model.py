@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..accel.hardware import describe
-from ..devices import pick_dtype
+from ..devices import dtype_name, pick_dtype
 from ..errors import KilnError
 from ..limits import within
 from ..progress import Progress, silent
@@ -115,7 +115,7 @@ class Model:
     ) -> Iterator[Loaded]:
         """These parts on `device` with their LoRAs and accelerators. Afterwards they are off it and without them."""
         self.check(roles)
-        placement = self.placement(device, precision, report, training)
+        placement = self.placement(device, precision, report, training, roles=roles)
         with ExitStack() as stack:
             nets = {}
             for role in roles:
@@ -126,15 +126,20 @@ class Model:
             yield Loaded(nets, device, placement.dtype, tokenizers, reference=self.accel.tier == "off")
 
     def placement(
-        self, device: torch.device, precision: str = "auto", report: Report | None = None, training: bool = False
+        self,
+        device: torch.device,
+        precision: str = "auto",
+        report: Report | None = None,
+        training: bool = False,
+        *,
+        roles: Sequence[str] = ("dit",),
     ) -> DevicePlacement:
-        return DevicePlacement(
-            self.family, self.accel, describe(device), self.dtype(device, precision), report or Report(), training
-        )
+        dtype = self.dtype(device, precision, roles)
+        return DevicePlacement(self.family, self.accel, describe(device), dtype, report or Report(), training)
 
     def arithmetic(self, roles: Sequence[str], device: torch.device, precision: str = "auto") -> str:
         """The number formats that these parts compute in, for cache keys."""
-        placement = self.placement(device, precision)
+        placement = self.placement(device, precision, roles=roles)
         converters = [placement.quantization(role, self.components[role]) for role in roles]
         return " ".join([str(placement.dtype), *(converter.scheme for converter in converters if converter)])
 
@@ -142,8 +147,18 @@ class Model:
         """The same recipe with networks of its own, for a second device."""
         return replace(self, components={role: component.replica for role, component in self.components.items()})
 
-    def dtype(self, device: torch.device, precision: str = "auto") -> torch.dtype:
-        return pick_dtype(self.precision if precision == "auto" else precision, device)
+    def dtype(self, device: torch.device, precision: str = "auto", roles: Sequence[str] = ("dit",)) -> torch.dtype:
+        """That these parts compute in when they are used together. `precision` overrides the model's own."""
+        if precision != "auto":
+            return pick_dtype(precision, device)
+        safe = all(getattr(self.family.parts[role], "fp16_safe", False) for role in roles)
+        return pick_dtype("auto" if self.precision == "fp16" and not safe else self.precision, device, fp16_safe=safe)
+
+    def cache_precision(self, device: torch.device, precision: str = "auto") -> str:
+        """The VAE's, when it encodes for a cache. That is fp16 only on request: an error there would be trained on."""
+        if precision != "auto":
+            return precision
+        return dtype_name(pick_dtype("auto" if self.precision == "fp16" else self.precision, device))
 
     def to_model_space(self, raw: Tensor) -> Tensor:
         mean, deviation = self._statistics(raw)
