@@ -5,16 +5,18 @@ import itertools
 import json
 import os
 import platform
+import shutil
 import tempfile
 import time
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from .errors import KilnError
+from .held import HeldError, Patience, is_held, patiently
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -33,14 +35,44 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         if durable:
-            with partial.open("rb+") as written:
+            with patiently(lambda: partial.open("rb+")) as written:
                 os.fsync(written.fileno())
-        partial.replace(path)
+        change(path, lambda: partial.replace(path))
     except OSError as error:
         raise unwritable(path, error) from error
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def change(path: Path, action: Callable[[], object], patience: Patience | None = None) -> None:
+    """Rename, delete or add to `path`, waiting while another program holds it. Raises `HeldError` if that lasts."""
+    try:
+        (patience or Patience())(action)
+    except OSError as error:
+        refusal = unwritable(path, error)
+        raise (HeldError(*refusal.args) if is_held(error) else refusal) from error
+
+
+def delete(path: Path, patience: Patience | None = None) -> None:
+    change(path, lambda: path.unlink(missing_ok=True), patience)
+
+
+def read_bytes(path: Path) -> bytes:
+    return patiently(path.read_bytes)
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Deleted afterwards, but for a file that stays held."""
+    folder = Path(tempfile.mkdtemp(dir=parent))
+    try:
+        yield folder
+    finally:
+        try:
+            patiently(lambda: shutil.rmtree(folder))
+        except OSError:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def sweep_partials(folder: Path) -> None:
@@ -62,7 +94,7 @@ def unwritable(path: Path, error: OSError) -> KilnError:
         remedy = "a file or a broken link stands where a folder is needed, so choose another folder"
     elif error.errno == errno.EISDIR:
         remedy = "move the folder of that name away"
-    elif isinstance(error, PermissionError):  # Windows also says this of a file that a loader still has open.
+    elif is_held(error):
         remedy = "check its permissions, and close or unload whatever has it open"
     return KilnError(f"Cannot write {path} ({error.strerror or error}): {remedy}.")
 

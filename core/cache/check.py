@@ -1,10 +1,8 @@
 """Proving a cache before hours are spent on it: latents, text, and one real batch."""
 
 import random
-import tempfile
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -14,6 +12,7 @@ from torch import Tensor
 from ..data.batches import plan_batches
 from ..data.pixels import reference_items
 from ..errors import KilnError
+from ..files import scratch_folder
 from ..media.charts import labelled_rows, to_image
 from ..progress import Progress, silent
 from ..report import Report
@@ -203,8 +202,8 @@ class _Checker:
 
     def _compare(self, stage: CheckResult, name: str, stored: Tensors, fresh: Tensors) -> bool:
         """Against a new encoding, which also makes the trip to disk and back. False if the shapes differ."""
-        with tempfile.TemporaryDirectory(dir=self.cache.store.folder) as scratch:
-            store = Store(Path(scratch))
+        with scratch_folder(self.cache.store.folder) as scratch:
+            store = Store(scratch)
             try:
                 store.write("trip", fresh)
             except FloatingPointError:

@@ -17,7 +17,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ..errors import KilnError
-from ..files import PARTIAL_SUFFIX, replacing
+from ..files import PARTIAL_SUFFIX, delete, read_bytes, replacing
+from ..held import HeldError, Patience
+from ..report import Report
 
 FORMAT = "1"
 KINDS = ("latents", "text", "start", "mask", "sound")
@@ -96,7 +98,7 @@ class Store:
             return False
 
     def _verified(self, key: str) -> tuple[dict[str, Tensor], dict[str, str]]:
-        data = Path(self.path(key)).read_bytes()
+        data = read_bytes(Path(self.path(key)))
         metadata = _metadata(data)
         if str(zlib.crc32(_body(data))) != metadata["crc32"]:
             raise ValueError("checksum")
@@ -112,14 +114,20 @@ class Store:
     def size(self) -> int:
         return sum(size for _, _, size in self._files())
 
-    def prune(self, keep: Collection[str]) -> tuple[int, int]:
+    def prune(self, keep: Collection[str], report: Report | None = None) -> tuple[int, int]:
         """Delete every other entry, and what killed builders left. Returns how many files and bytes went."""
-        files = freed = 0
+        files = freed = held = 0
+        patience = Patience()
         for key, path, size in self._files():
             if key not in keep:
-                with suppress(FileNotFoundError):
-                    os.unlink(path)
+                try:
+                    delete(Path(path), patience)
+                except HeldError:
+                    held += 1
+                else:
                     files, freed = files + 1, freed + size
+        if held and report:
+            report.note(f"Of the unused files in {self.folder}, {held} could not be deleted: in use, or read-only.")
         return files, freed
 
     def _files(self) -> Iterator[tuple[str | None, str, int]]:

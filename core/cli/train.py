@@ -81,11 +81,11 @@ def _result(trained: "Trained") -> CommandResult:
     run, report, steps = trained.run, trained.report, trained.settings.steps
     fields = {
         "run": str(run.folder),
-        "lora": str(run.lora),
+        "lora": str(trained.lora),
         "best": str(best) if (best := trained.best) else None,
         "steps": steps,
         **report.as_json(),
         "cache": cache_command.as_json(trained.cache),
     }
-    lines = [*trained.cache.notes, *report.lines(), f"{steps} steps; the LoRA is {run.lora}"]
+    lines = [*trained.cache.notes, *report.lines(), f"{steps} steps; the LoRA is {trained.lora}"]
     return CommandResult("\n".join(lines), fields)

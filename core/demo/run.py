@@ -1,6 +1,5 @@
 """The whole product once: make a dataset, cache it, train a LoRA, and sample before and after."""
 
-import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch import Tensor
 from ..cache.pixels import item_pixels
 from ..data.load import load_dataset
 from ..families.opening import open_model
-from ..files import require_writable, write_bytes, write_json
+from ..files import read_bytes, require_writable, scratch_folder, write_bytes, write_json
 from ..media.charts import labelled_rows, save_png, to_image
 from ..model.model import Model
 from ..pipeline.trainable import FamilyTrainable
@@ -52,11 +51,11 @@ def run_demo(lesson: Lesson, out: Path, device: torch.device, progress: Progress
     lesson.write_dataset(source)
     dataset = load_dataset(DatasetOptions(source, batch_size=lesson.batch_size), model.media, progress=progress)
     lora = out / f"{lesson.concept}-lora.safetensors"
-    with tempfile.TemporaryDirectory(dir=out) as scratch:
+    with scratch_folder(out) as scratch:
         data = Uncached(lambda: dataset, Path(scratch, "cache"))
         run = train_lora(FamilyTrainable(model, device), data, lesson.training, Path(scratch, "demo"), progress).run
         events = run.events()
-        write_bytes(lora, run.lora.read_bytes())
+        write_bytes(lora, read_bytes(run.newest_lora()))
         rows = {}
         for stage, variant in (("before", model), ("after", model.with_lora(lora))):
             cached = replace(variant, step_cache=StepCacheSettings("magcache", "quality"))

@@ -4,6 +4,7 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from av.sidedata.sidedata import Type as SideDataType
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
+from ..held import patiently
 from .limits import MAX_CLIP_FRAMES, Unusable
 from .pictures import check_area
 from .types import MICROSECONDS, Size
@@ -136,7 +138,8 @@ def _from_keyframe(path: Path, number: int, stamp: int) -> Iterator[tuple[int, a
 def opened(path: str | Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     try:
         url = f"file:{os.path.abspath(path)}"
-        with av.open(url, container_options=dict(_OPEN_OPTIONS), metadata_errors="replace") as container:
+        opening = partial(av.open, url, "r", container_options=dict(_OPEN_OPTIONS), metadata_errors="replace")
+        with patiently(opening) as container:
             cover_art = av.stream.Disposition.attached_pic
             stream = next((each for each in container.streams.video if not each.disposition & cover_art), None)
             if stream is None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageCms, ImageFile
 
+from ..held import patiently
 from .limits import MAX_PIXELS, Unusable
 from .types import MARK
 
@@ -114,7 +115,7 @@ class Picture:
 def opened(path: str | Path) -> Iterator[Picture]:
     """Open a picture by its content, whatever its name says."""
     Image.init()
-    with _WatchedFile(io.FileIO(path)) as file:
+    with _WatchedFile(patiently(lambda: io.FileIO(path))) as file:
         with _decoding():
             image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
         with closing(image):

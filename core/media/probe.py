@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+from ..held import patiently
 from . import clips, pictures
 from .limits import MAX_CLIP_BYTES, MAX_CLIP_FRAMES, MAX_PICTURE_BYTES, Unusable, check_bytes
 from .types import CLIP_SUFFIXES, MICROSECONDS, suffix_of
@@ -98,7 +99,7 @@ def _frame_times(picture: pictures.Picture, checkpoint: Callable[[], None]) -> l
 
 def digest_of(path: str | Path, checkpoint: Callable[[], None] = lambda: None) -> str:
     digest = hashlib.sha256()
-    with open(path, "rb") as file:
+    with patiently(lambda: Path(path).open("rb")) as file:
         while block := file.read(1 << 18):
             checkpoint()
             digest.update(block)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..cache.index import Cache
 from ..data.types import Dataset
+from ..held import HeldError
 from ..media.charts import save_png
 from ..paths import ANYWHERE, Roots
 from ..progress import Progress, silent
@@ -44,6 +45,10 @@ class Trained:
     settings: TrainSettings
     """With the defaults filled in."""
     report: Report
+
+    @property
+    def lora(self) -> Path:
+        return self.run.newest_lora()
 
     @property
     def best(self) -> Path | None:
@@ -87,5 +92,8 @@ def train_lora(
         for event in events:
             on_event(run, event)
     if ranks.is_main:
-        save_png(run.plot, loss_plot(run.events()))
+        try:
+            save_png(run.plot, loss_plot(run.events()))
+        except HeldError:
+            report.note(f"{run.plot.name} is in use or read-only, so it does not show the latest steps.")
     return Trained(run, cache, plan.counted(cache).settings, report)

@@ -42,7 +42,7 @@ def describe_previews(settings: TrainSettings, report: Report) -> None:
 
 
 def describe_outcome(model: Trainable, run: Run, loader: BatchLoader, report: Report) -> None:
-    model.review(run.lora, report)
+    model.review(run.newest_lora(), report)
     describe_best(run, len({entry.item.digest for entry in loader.held_out}), report)
     for file in lost_previews(run, run.events()):
         report.note(f"{run.relative(file)} is {'damaged' if os.path.lexists(file) else 'gone'}, so it is not shown.")

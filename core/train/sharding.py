@@ -1,6 +1,7 @@
 """Building a cache with several ranks, whether or not they share a disk."""
 
 import uuid
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,8 @@ from ..cache.index import Cache, index
 from ..cache.pending import missing
 from ..cache.store import Store
 from ..data.types import Dataset
-from ..files import PARTIAL_SUFFIX, write_bytes
+from ..files import PARTIAL_SUFFIX, delete, write_bytes
+from ..held import HeldError
 from ..paths import ANYWHERE, Roots
 from ..progress import Progress
 from ..settings.cache import CacheSettings
@@ -63,5 +65,6 @@ def _sharing(folder: Path, ranks: Ranks) -> list[int]:
         peers = [rank for rank, name in enumerate(ranks.gather(mark.name)) if (folder / name).exists()]
         ranks.gather()
     finally:
-        mark.unlink(missing_ok=True)
+        with suppress(HeldError):  # It is empty, and means nothing to a later build.
+            delete(mark)
     return peers

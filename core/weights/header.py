@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from ..errors import KilnError
+from ..held import patiently
 
 MAX_HEADER_BYTES = 100_000_000
 
@@ -58,7 +59,7 @@ class Stored:
         """Copies from disk. A memory map would count twice against RAM, and lock the file on Windows."""
         raw = torch.empty(self.nbytes, dtype=torch.uint8)
         try:
-            with self.path.open("rb") as file:
+            with patiently(lambda: self.path.open("rb")) as file:
                 file.seek(self.offset)
                 complete = file.readinto(raw.numpy().data) == self.nbytes
         except OSError as error:
@@ -72,7 +73,7 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     """The file's tensors and metadata. Raises unless every byte that they promise is there."""
     try:
         size = path.stat().st_size
-        with path.open("rb") as file:
+        with patiently(lambda: path.open("rb")) as file:
             start = file.read(32)
             length = int.from_bytes(start[:8], "little")
             if start[8:9] != b"{" or length > MAX_HEADER_BYTES:

@@ -125,6 +125,17 @@ def test_a_missing_or_old_package_says_what_to_install(monkeypatch):
         requirements.require("numpy", "transformers", "filelock")
 
 
+def test_an_old_pytorch_is_named_before_anything_needs_it(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("torch.__version__", "2.5.1+cu124")
+    monkeypatch.delattr("torch.accelerator")
+    for words in (["demo"], ["sample", "--model", "tiny-anima", "--prompt", "a"]):
+        line = command(capsys, *words, "--out", tmp_path / "out.png", status=2)
+        assert "PyTorch 2.5.1+cu124 is too old, and Framekiln needs 2.6 or later" in line and "pip" not in line
+    for version in ("2.6.0a0+git1234567", "2.10.0+rocm7.2"):
+        monkeypatch.setattr("torch.__version__", version)
+        requirements.require_torch()
+
+
 def test_running_out_of_memory_says_what_to_lower():
     with pytest.raises(KilnError, match="lower the resolution"), explained():
         raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")

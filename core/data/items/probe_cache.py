@@ -14,6 +14,7 @@ import PIL
 
 from ...errors import KilnError
 from ...files import write_bytes
+from ...held import Patience
 from ...media.limits import Unusable
 from ...progress import Progress
 from ...threads import for_each
@@ -48,9 +49,11 @@ class ProbeCache:
             else:
                 unknown[file.path] = file
 
+        patience = Patience()
+
         def work(file: File, checkpoint: Callable[[], None]) -> None:
             try:
-                results[file.path] = reader(file.path, checkpoint)
+                results[file.path] = patience(lambda: reader(file.path, checkpoint))
             except Unusable as error:
                 results[file.path] = str(error)
             except OSError as error:

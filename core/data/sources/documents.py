@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from ...errors import KilnError, brief
+from ...held import patiently
 from ...media.limits import Unusable
 from ...media.text import read_text
 from ..notes import Notes
@@ -29,7 +30,7 @@ def read_document(path: Path, limit: int, scanner: Scanner, notes: Notes) -> str
     try:
         if file.problem:
             raise Unusable(file.problem)
-        content, guess = read_text(file.path, limit)
+        content, guess = patiently(lambda: read_text(file.path, limit))
     except Unusable as error:
         raise KilnError(f"Cannot use {path} ({error}): give a UTF-8 text file within the size limit.") from error
     except OSError as error:

@@ -1,10 +1,13 @@
 """Which step `best.safetensors` is. `best.json` knows the file by its hash, and the log stands in if that is lost."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
+from ...files import read_bytes
+from ...held import HeldError
 from ...report import Report
 from .folder import Run
-from .loras import file_hash, opened, tensors_hash, write_lora
+from .loras import file_hash, opened, write_lora
 from .records import read_rows, write_rows
 
 _FEW_FILES = 2
@@ -28,23 +31,29 @@ def settle_best(run: Run, report: Report) -> Best | None:
     """The step to beat. Its record and its file are made good, if one is lost and the folder has what it takes."""
     if not _recorded(run) and (logged := _from_log(run)):
         write_rows(run.best_file, [asdict(logged)])
-    if best := current_best(run):
-        return best
-    if best := next(iter(_recorded(run)), None):
-        for twin in (run.checkpoint(best.step), run.lora):
-            if best.sha256 and file_hash(twin) == best.sha256:
-                write_lora(run.best, twin.read_bytes(), report)
-                report.note(f"{run.best.name} was restored from {run.relative(twin)}.")
-                break
-    return best
+    current, newest = current_best(run), next(iter(_recorded(run)), None)
+    if newest and newest != current and (twin := _twin(run, newest)):
+        try:
+            write_lora(run.best, read_bytes(twin), report, outdated=current is not None)
+        except HeldError:
+            report.note(f"{run.best.name} is in use or read-only, so the best LoRA is {run.relative(twin)}.")
+        else:
+            report.note(f"{run.best.name} was restored from {run.relative(twin)}.")
+        return newest
+    return current or newest
 
 
-def write_best(run: Run, step: int, loss: float, data: bytes, report: Report) -> Best:
+def _twin(run: Run, best: Best) -> Path | None:
+    """Another file of the run that holds this LoRA."""
+    files = (run.checkpoint(best.step), run.lora) if best.sha256 else ()
+    return next((file for file in files if file_hash(file) == best.sha256), None)
+
+
+def write_best(run: Run, best: Best, data: bytes, report: Report) -> None:
     """The record goes first and keeps the previous best, so that it knows the file wherever a kill falls."""
-    best, previous = Best(step, loss, tensors_hash(data)), current_best(run)
+    previous = current_best(run)
     write_rows(run.best_file, [asdict(known) for known in (best, previous) if known])
     write_lora(run.best, data, report, outdated=previous is not None)
-    return best
 
 
 def describe_best(run: Run, held_out_files: int, report: Report) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import KilnError
-from ...files import unwritable, write_bytes
+from ...files import change, read_bytes, write_bytes
+from ...held import Patience
 from ...paths import Roots
 from ...weights.checkpoint import Checkpoint
 from ...weights.lora_checks import fails_its_hash
@@ -108,7 +109,7 @@ class Run:
                 )
             return None
         try:
-            record = json.loads(file.read_bytes())
+            record = json.loads(read_bytes(file))
             if record["format"] > FORMAT:
                 raise KilnError(f"{file} was written by a newer Framekiln: update, or choose another run.")
             texts = (record["started"], record["data"], record["model"]["name"], record["model"]["identity"])
@@ -124,6 +125,12 @@ class Run:
     def saved_step(self) -> int:
         return state.step if (state := self.state()) else 0
 
+    def newest_lora(self) -> Path:
+        """`lora`, or the checkpoint that stands in for it because it was held at the last save."""
+        state = self.state()
+        stand_in = self.checkpoint(state.step) if state and not state.lora else None
+        return stand_in if stand_in and stand_in.exists() else self.lora
+
     def lora_is_current(self) -> bool:
         """Whether the LoRA is whole, and the one that was saved with the state. A kill can leave a later one."""
         try:
@@ -134,7 +141,7 @@ class Run:
 
     def events(self) -> list[Event]:
         """Damaged lines are passed over."""
-        lines = self.log_file.read_bytes().splitlines() if self.log_file.exists() else []
+        lines = read_bytes(self.log_file).splitlines() if self.log_file.exists() else []
         return list(filter(None, map(from_line, lines)))
 
     def last_logged(self) -> int:
@@ -146,10 +153,9 @@ class Run:
         write_bytes(self.log_file, b"".join(map(to_line, kept)))
         return kept
 
-    def log(self, event: Event) -> Event:
-        try:
+    def log(self, *events: Event, patience: Patience | None = None) -> None:
+        def append() -> None:
             with self.log_file.open("ab") as file:
-                file.write(to_line(event))
-        except OSError as error:
-            raise unwritable(self.log_file, error) from error
-        return event
+                file.write(b"".join(map(to_line, events)))
+
+        change(self.log_file, append, patience)

@@ -12,6 +12,9 @@ from ...errors import KilnError
 from ...files import PARTIAL_SUFFIX, unwritable
 from .folder import LOCK, Run
 
+_WAIT_SECONDS = 1.0
+"""On Windows, a scanner that has the lock file open looks like another trainer."""
+
 
 class HeldRun:
     def __init__(self, run: Run) -> None:
@@ -44,7 +47,7 @@ class HeldRun:
 @contextmanager
 def locked(run: Run) -> Iterator[HeldRun]:
     """The system releases the lock if the process dies. Taking it also proves that the folder can be written."""
-    lock = FileLock(run.folder / LOCK, timeout=0, thread_local=False)
+    lock = FileLock(run.folder / LOCK, timeout=_WAIT_SECONDS, thread_local=False)
     try:
         run.folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -55,7 +58,8 @@ def locked(run: Run) -> Iterator[HeldRun]:
     try:
         for folder in (run.folder, run.checkpoint(0).parent, run.preview(0, 0, "").parent):
             for leftover in folder.glob(f".{'?' * 32}{PARTIAL_SUFFIX}"):
-                leftover.unlink()
+                with suppress(OSError):  # The next start tries again.
+                    leftover.unlink()
         yield HeldRun(run)
     finally:
         lock.release()

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from ...errors import KilnError
-from ...files import unused_name, unwritable, write_bytes
+from ...files import change, read_bytes, unused_name, write_bytes
 from ...report import Report
 from ...weights.checkpoint import Checkpoint
 
@@ -23,7 +23,7 @@ def opened(file: Path) -> Checkpoint | None:
 
 
 def file_hash(file: Path) -> str | None:
-    return tensors_hash(file.read_bytes()) if opened(file) else None
+    return tensors_hash(read_bytes(file)) if opened(file) else None
 
 
 def spare_name(file: Path) -> Path:
@@ -34,9 +34,6 @@ def write_lora(file: Path, data: bytes, report: Report, *, outdated: bool = Fals
     """Another LoRA of that name is moved aside, unless it is known to be `outdated`."""
     if not outdated and file_hash(file) not in (None, tensors_hash(data)):
         spare = spare_name(file)
-        try:
-            file.rename(spare)
-        except OSError as error:
-            raise unwritable(file, error) from error
+        change(file, lambda: file.rename(spare))
         report.note(f"{file.name} was not the LoRA that the run had on record, so it is kept as {spare.name}.")
     write_bytes(file, data)

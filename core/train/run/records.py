@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from ...files import write_bytes
+from ...files import read_bytes, write_bytes
 from .folder import FORMAT
 
 
@@ -15,7 +15,7 @@ def write_rows(path: Path, rows: list[Any]) -> None:
 
 def read_rows(path: Path) -> list[Any]:
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(read_bytes(path))
         return record["rows"] if record["format"] == FORMAT and record["crc32"] == _checksum(record["rows"]) else []
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return []

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...errors import KilnError
 from ...files import write_bytes
+from ...held import is_held
 from ...weights.checkpoint import Checkpoint
 
 FORMAT = 1
@@ -40,6 +41,8 @@ class State:
             header = file.metadata
             state = cls(file, int(header["step"]), *(header.get(key, "") for key in ("lora", "stale_lora", "run")))
         except (KilnError, KeyError, ValueError, TypeError) as error:
+            if is_held(error.__cause__):
+                raise
             raise _damaged(path) from error
         layout = {key: (file.dtype(key), file.shape(key)) for key in file.tensors}
         if _HEADER_SUM in header:

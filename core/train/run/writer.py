@@ -1,16 +1,20 @@
 """What the one writing rank puts into a run's folder."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from ...errors import KilnError
+from ...files import delete
+from ...held import HeldError, Patience
 from ...report import Report
 from ...weights.checkpoint import Checkpoint
 from ..trainer import Trainer
-from .best import settle_best, write_best
+from .best import Best, settle_best, write_best
 from .events import Event
 from .folder import Run
 from .lock import HeldRun
-from .loras import opened, write_lora
+from .loras import opened, tensors_hash, write_lora
 from .metadata import lora_bytes
 from .state import write_state
 from .tensorboard import TensorBoardLogger
@@ -34,6 +38,10 @@ class RunWriter:
         self._metadata = metadata
         self._batches_per_epoch = batches_per_epoch
         self._report = report
+        self._refusals: dict[str, str] = {}
+        """The note on each file that is held."""
+        self._unlogged: list[Event] = []
+        self._log_patience = Patience()
         run = held.find()
         self._first_step = trainer.step
         self._best = settle_best(run, report)
@@ -43,16 +51,27 @@ class RunWriter:
         """The step that the folder can continue from."""
 
     def log(self, event: Event) -> Event:
+        """While the log is held, events wait here. Only the first of them and the last event delay the run."""
         run = self.held.find()
         self._board.add(event)
-        return run.log(event)
+        if not self._unlogged or event["event"] == "end":
+            self._log_patience = Patience()
+        self._unlogged.append(event)
+        append = partial(run.log, *self._unlogged, patience=self._log_patience)
+        if self._try(run.log_file, f"it lacks the events from step {self._unlogged[0]['step']} on", append):
+            self._unlogged.clear()
+        return event
 
     def validated(self, loss: float) -> Event:
         run, step = self.held.find(), self._trainer.step
         event = {"event": "validation", "step": step, "validation_loss": loss, "best": self._is_best(run, loss)}
         if event["best"]:
-            self._best = write_best(run, step, loss, self._lora_bytes(), self._report)
-            event["file"] = run.relative(run.best)
+            data, file = self._lora_bytes(), run.best
+            self._best = Best(step, loss, tensors_hash(data))
+            consequence = f"the best LoRA is {run.relative(run.checkpoint(step))}"
+            if not self._try(file, consequence, partial(write_best, run, self._best, data, self._report)):
+                self._write(file := run.checkpoint(step), data)
+            event["file"] = run.relative(file)
         return self.log(event)
 
     def _is_best(self, run: Run, loss: float) -> bool:
@@ -64,28 +83,53 @@ class RunWriter:
         return step > 0 and (loss < best.validation_loss or (step, loss) == (best.step, best.validation_loss))
 
     def save(self, *, checkpoint: bool) -> Event:
-        """The state goes last, so that it never claims a step of which anything is missing."""
+        """The state goes last, so that it never claims a step of which anything is missing.
+
+        The LoRA needs one file only: where lora.safetensors is held, the step's checkpoint stands in for it.
+        """
         data, step = self._lora_bytes(), self._trainer.step
         run = self.held.find()
-        try:
-            if checkpoint:
-                write_lora(run.checkpoint(step), data, self._report)
-            write_lora(run.lora, data, self._report, outdated=self._is_last_lora(run.lora))
-        except KilnError as error:
-            # Windows cannot replace a LoRA that a loader has open. The steps are kept, and the next start exports them.
-            if isinstance(error.__cause__, PermissionError):
-                write_state(run.state_file, step, self._trainer.state(), self._run_id, stale_lora=self._last_lora)
-            raise
-        self._last_lora = Checkpoint.open(run.lora).digest
-        file = run.checkpoint(step) if checkpoint else run.lora
-        event = self.log({"event": "saved", "step": step, "file": run.relative(file), "checkpoint": checkpoint})
-        write_state(run.state_file, step, self._trainer.state(), self._run_id, lora=self._last_lora)
+        stopping = not checkpoint and step < self._trainer.settings.steps
+        file = run.checkpoint(step)
+        checkpoint = checkpoint and self._try(file, f"step {step} has no checkpoint", partial(self._write, file, data))
+        write = partial(self._write, run.lora, data, outdated=self._is_last_lora(run.lora))
+        if exported := self._try(run.lora, f"the LoRA of step {step} is {run.relative(file)}", write):
+            self._last_lora = Checkpoint.open(run.lora).digest
+        elif not checkpoint:
+            self._write(file, data)
+        written = run.lora if exported and not checkpoint else file
+        event = self.log({"event": "saved", "step": step, "file": run.relative(written), "checkpoint": checkpoint})
+        digest = {"lora" if exported else "stale_lora": self._last_lora}
+        write = partial(write_state, run.state_file, step, self._trainer.state(), self._run_id, **digest)
+        if stopping:  # No report follows, so a refusal has to be an error.
+            write()
+        elif not self._try(run.state_file, "the run can only be continued from an earlier save", write):
+            return event
         self.saved = step
+        self._prune(run, step)
+        return event
+
+    def _write(self, file: Path, data: bytes, *, outdated: bool = False) -> None:
+        write_lora(file, data, self._report, outdated=outdated)
+
+    def _prune(self, run: Run, step: int) -> None:
         if keep := self._trainer.settings.keep_last:
+            patience = Patience()
             for old in [number for number in run.checkpoints() if number <= step][:-keep]:
                 if not self._best or old != self._best.step:
-                    run.checkpoint(old).unlink(missing_ok=True)
-        return event
+                    self._try(file := run.checkpoint(old), "it was not deleted", partial(delete, file, patience))
+
+    def _try(self, file: Path, consequence: str, action: Callable[[], object]) -> bool:
+        """False if the file stays held. The report says so until a later attempt works."""
+        if (earlier := self._refusals.pop(file.name, None)) in self._report.notes:
+            self._report.notes.remove(earlier)
+        try:
+            action()
+        except HeldError:
+            self._refusals[file.name] = f"{file.name} is in use or read-only, so {consequence}."
+            self._report.note(self._refusals[file.name])
+            return False
+        return True
 
     def _is_last_lora(self, file: Path) -> bool:
         return (lora := opened(file)) is not None and lora.digest == self._last_lora

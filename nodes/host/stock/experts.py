@@ -43,5 +43,5 @@ def train_experts(pair: StockTrainable, settings: TrainSettings, train: Train) -
 
     trainable(low, high, False).check()
     first = train(trainable(high, low, True), above, EXPERT_SUFFIXES[0])
-    second = train(trainable(low, high.with_lora(first.run.lora), False), below, EXPERT_SUFFIXES[1])
+    second = train(trainable(low, high.with_lora(first.lora), False), below, EXPERT_SUFFIXES[1])
     return [first, second]
