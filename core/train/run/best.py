@@ -32,7 +32,9 @@ def settle_best(run: Run, report: Report) -> Best | None:
     if not _recorded(run) and (logged := _from_log(run)):
         write_rows(run.best_file, [asdict(logged)])
     current, newest = current_best(run), next(iter(_recorded(run)), None)
-    if newest and newest != current and (twin := _twin(run, newest)):
+    if current and newest and (newest == current or newest.step > run.saved_step()):
+        return current
+    if newest and (twin := _twin(run, newest)):
         try:
             write_lora(run.best, read_bytes(twin), report, outdated=current is not None)
         except HeldError:
