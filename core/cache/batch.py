@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..devices import uploaded
 from .encoders import Tensors
 from .index import Cache, CacheEntry
 
@@ -26,8 +27,8 @@ class Batch:
         return self._mapped(Tensor.pin_memory)
 
     def to(self, device: torch.device) -> "Batch":
-        """The copies overlap with computation if the batch is pinned."""
-        return self._mapped(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda" and tensor.is_pinned()))
+        """Without waiting for the device."""
+        return self._mapped(lambda tensor: uploaded(tensor, device))
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         def row(tensors: Tensors) -> Tensors:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..accel.quantize import Quantizable
+from ..devices import uploaded
 from ..errors import KilnError
 from ..weights.checkpoint import Checkpoint, read_config
 from ..weights.spec import NetworkSpec
@@ -29,9 +30,14 @@ VAE_LAYERS = Quantizable(r"(en|de)coder\.(down|mid|up)_block.*")
 
 def padded(rows: Sequence[Tensor], device: torch.device, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     """Rows of unequal length as one batch, and a mask of what is not padding."""
-    batch = pad_sequence([row.to(device, dtype) for row in rows], batch_first=True)
+    batch = pad_sequence([uploaded(row, device, dtype) for row in rows], batch_first=True)
     mask = torch.arange(batch.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
-    return batch, mask.to(device)
+    return batch, uploaded(mask, device)
+
+
+def as_stream(tokens: Tensor) -> Tensor:
+    """A residual stream sums every block's gated updates, and outgrows fp16. It is then held in fp32."""
+    return tokens.float() if tokens.dtype == torch.float16 else tokens
 
 
 def qwen_config(weights: Checkpoint, head_size: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import random
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,6 +16,7 @@ from ..data.batches import plan_batches, steps_per_epoch
 from ..errors import KilnError
 from ..settings.dataset import MediaSpec
 from ..settings.train import TrainSettings
+from .objective import Noise, draw_noise
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class SeededBatch:
     epoch: int
     tokens: int
     """Per frame."""
+    noise: Noise | None = None
+    """If it was drawn ahead of the step."""
 
     def generator(self) -> torch.Generator:
         """For this batch's noise and noise levels."""
@@ -46,7 +49,7 @@ class BatchLoader:
         self._lock = threading.Lock()
 
     def draw(self, position: int) -> SeededBatch:
-        """`position` counts batches from the start of the run."""
+        """`position` counts batches from the start of the run. The noise is drawn here, off the step's thread."""
         epoch, place = divmod(position, self.batches_per_epoch)
         with self._lock:
             if self._plan[0] != epoch:
@@ -54,7 +57,9 @@ class BatchLoader:
             entries = [self.training[index] for index in self._plan[1][place]]
         rng = random.Random(f"{self._settings.seed} batch {position}")
         batch = self._reader.read(entries, rng, self._settings.caption_dropout, epoch)
-        return self._seeded(batch.pinned() if self.pinned else batch, rng, epoch)
+        draw = self._seeded(batch.pinned() if self.pinned else batch, rng, epoch)
+        noise = draw_noise(batch, self._settings, draw.generator(), draw.tokens)
+        return replace(draw, noise=noise._replace(values=noise.values.pin_memory()) if self.pinned else noise)
 
     def largest(self) -> Iterator[SeededBatch]:
         """A batch as large as the largest of an epoch, unless all items have one shape."""

@@ -2,11 +2,13 @@
 
 import math
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..cache.batch import Batch
+from ..devices import uploaded
 from ..errors import KilnError
 from ..schedule import shifted
 from ..settings.train import TrainSettings
@@ -18,6 +20,24 @@ _MODE_SCALE = 1.29
 _LEAST_SIGMA = 0.001
 _FROM_UNIFORM = ("uniform", "sigma", "mode")
 """The other modes start from a normal variable."""
+
+
+class Noise(NamedTuple):
+    """A batch's random numbers. They are drawn on the CPU, so that any device sees the same."""
+
+    levels: Tensor
+    values: Tensor
+    state: Tensor
+    """The generator's, after both."""
+
+    def generator(self) -> torch.Generator:
+        """For any further noise. Each one gives the same."""
+        return torch.Generator().set_state(self.state)
+
+
+def draw_noise(batch: Batch, settings: TrainSettings, generator: torch.Generator, tokens: int = 256) -> Noise:
+    levels = draw_levels(len(batch.latents), settings, generator, tokens)
+    return Noise(levels, torch.randn(batch.latents.shape, generator=generator), generator.get_state())
 
 
 def draw_levels(count: int, settings: TrainSettings, generator: torch.Generator, tokens: int = 256) -> Tensor:
@@ -75,13 +95,18 @@ def loss_weights(sigmas: Tensor, weighting: str) -> Tensor:
 
 
 def training_loss(
-    network: TrainingNetwork, batch: Batch, levels: Tensor, generator: torch.Generator, weighting: str = "none"
+    network: TrainingNetwork,
+    batch: Batch,
+    levels: Tensor,
+    generator: torch.Generator,
+    weighting: str = "none",
+    noise: Tensor | None = None,
 ) -> Tensor:
-    """Weighted mean squared error, in fp32. Noise is drawn on the CPU, so that any device sees the same."""
-    noise = torch.randn(batch.latents.shape, generator=generator).to(network.device)
-    batch, levels = batch.to(network.device), levels.to(network.device)
-    error = network.prediction_error(batch.latents, noise, levels, batch.conditions, generator)
-    return _mean_square(error, loss_weights(levels, weighting), batch.weights)
+    """Weighted mean squared error, in fp32. `generator` draws the noise, unless that is given."""
+    noise = torch.randn(batch.latents.shape, generator=generator) if noise is None else noise
+    up = partial(uploaded, device=network.device)
+    error = network.prediction_error(up(batch.latents), up(noise), up(levels), batch.conditions, generator)
+    return _mean_square(error, loss_weights(up(levels), weighting), up(batch.weights))
 
 
 def preservation_loss(
@@ -91,21 +116,22 @@ def preservation_loss(
     levels: Tensor,
     generator: torch.Generator,
     weighting: str = "none",
+    noise: Tensor | None = None,
 ) -> Tensor:
     """How far the adapter moves the prediction for the class captions. Masks don't apply: all of it is to stay.
 
-    With `generator` as `training_loss` got it, the noisy latents are the same.
+    With `generator` and `noise` as `training_loss` got them, the noisy latents are the same.
     """
-    noise = torch.randn(batch.latents.shape, generator=generator).to(network.device)
-    batch, levels = batch.to(network.device), levels.to(network.device)
+    noise = torch.randn(batch.latents.shape, generator=generator) if noise is None else noise
+    up = partial(uploaded, device=network.device)
     rows = [row for row, conditions in enumerate(batch.class_conditions) if conditions]
-    inputs = batch.latents[rows], noise[rows], levels[rows], list(filter(None, batch.class_conditions))
+    inputs = up(batch.latents[rows]), up(noise[rows]), up(levels[rows]), list(filter(None, batch.class_conditions))
     with torch.no_grad(), adapter.switched_off():
         base = network.prediction_error(*inputs, torch.Generator().set_state(generator.get_state()))
     own = network.prediction_error(*inputs, generator)
     sound = None if own.sound is None or base.sound is None else own.sound - base.sound
     drift = PredictionError(own.picture - base.picture, sound)  # The target cancels.
-    return _mean_square(drift, loss_weights(levels[rows], weighting)) * len(rows) / len(levels)
+    return _mean_square(drift, loss_weights(up(levels[rows]), weighting)) * len(rows) / len(levels)
 
 
 def _mean_square(error: PredictionError, by_level: Tensor, by_place: Tensor | float = 1.0) -> Tensor:

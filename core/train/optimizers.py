@@ -5,12 +5,14 @@ import inspect
 import json
 import sys
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import KilnError, brief
+from ..patching import patched
 from ..settings.optimizer_args import is_number, parse_arguments
 from ..settings.train import TrainSettings
 
@@ -93,7 +95,7 @@ def _wanted(name: str, value: Any, default: Any) -> str | None:
 
 def make_optimizer(parameters: Iterable[nn.Parameter], settings: TrainSettings, device: torch.device) -> Any:
     extras: dict[str, dict[str, Any]] = {
-        "adamw": {"fused": device.type in ("cpu", "cuda")},
+        "adamw": {"fused": _has_fused_adamw(device)},
         "prodigy": {"use_bias_correction": True, "safeguard_warmup": settings.warmup_steps > 0},
         "muon": {"adjust_lr_fn": "match_rms_adamw"},
     }
@@ -104,6 +106,30 @@ def make_optimizer(parameters: Iterable[nn.Parameter], settings: TrainSettings, 
     if averages(optimizer):
         optimizer.train()
     return optimizer
+
+
+@cache
+def _has_fused_adamw(device: torch.device) -> bool:
+    """On Apple's and Intel's GPUs that depends on PyTorch's version and on the chip, so it is tried."""
+    if device.type in ("cpu", "cuda"):
+        return True
+    weight = nn.Parameter(torch.ones(4, device=device))
+    weight.grad = torch.ones_like(weight)
+    try:
+        torch.optim.AdamW([weight], lr=0.5, weight_decay=0, fused=True).step()
+    except RuntimeError:
+        return False
+    return bool((weight - 0.5).abs().max() < 1e-3)
+
+
+def can_skip_on_device(optimizer: Any, device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda") and bool(optimizer.defaults.get("fused"))
+
+
+def step_unless(optimizer: Any, skip: Tensor) -> None:
+    """The fused kernel reads the flag, as it reads a GradScaler's, so the host need not know it yet."""
+    with patched(optimizer, found_inf=skip.float()):
+        optimizer.step()
 
 
 def averages(optimizer: Any) -> bool:

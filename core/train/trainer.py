@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +15,8 @@ from ..settings.train import TrainSettings
 from .adapter.adapter import Adapter
 from .average import MovingAverage
 from .loader import SeededBatch
-from .objective import draw_levels, in_range, learning_rate, preservation_loss, training_loss
-from .optimizers import averages, make_optimizer, pack_state, unpack_state
+from .objective import draw_noise, in_range, learning_rate, preservation_loss, training_loss
+from .optimizers import averages, can_skip_on_device, make_optimizer, pack_state, step_unless, unpack_state
 from .ranks import Ranks
 from .trainable import TrainingNetwork
 
@@ -69,56 +70,89 @@ class Trainer:
         """How many of the latest steps were skipped."""
         self.consistent = True
         """False while the weights are being changed: a state saved then would be of no step at all."""
+        self._interrupt: KeyboardInterrupt | None = None
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def train_step(self, draws: Iterable[SeededBatch]) -> StepResult:
-        """Accumulate over the draws and update. An exception from `draws` leaves the last step's state."""
-        self.optimizer.zero_grad()
+        """Accumulate over the draws and update. An exception from `draws` leaves the last step's state.
+
+        The host waits for the device once, to read the losses and the gradient's norm.
+        """
+        rate = learning_rate(self.settings, self.step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
         scale = self.loss_scale
-        taken = [(draw, self._backward(draw, scale)) for draw in draws]
-        norm, results = self._reduce(taken, scale)
+        taken = self._accumulate(draws, scale)
+        norm, results = self._update(taken, scale)
         while scale > 1 and not math.isfinite(norm) and all(result.finite for result in results):
             # The scale overflowed, not the model: take the same batches again, so that no step is lost to it.
-            self.optimizer.zero_grad()
+            self.consistent = True
             scale = max(1.0, scale / 4)
-            norm, results = self._reduce([(draw, self._backward(draw, scale)) for draw, _ in taken], scale)
+            norm, results = self._update(self._accumulate([draw for draw, _ in taken], scale), scale)
         faulty = [result for result in results if not result.finite]
         if not faulty and not math.isfinite(norm):
             faulty = results
         suspects = tuple(Path(path) for result in faulty for path in result.paths)
 
-        rate = learning_rate(self.settings, self.step)
-        self.consistent = False
         if not suspects:
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate
-            self.optimizer.step()
+            self.loss_scale = scale
             if self._average:
                 self._average.update(self.step + 1)
         self.step += 1
         self.bad_steps = self.bad_steps + 1 if suspects else 0
-        if not suspects:
-            self.loss_scale = scale
         if self.step % _LOSS_SCALE_GROWS_EVERY == 0:
             self.loss_scale = min(self._most_loss_scale, 2 * self.loss_scale)
         self.consistent = True
         self.optimizer.zero_grad()
         self.adapter.refresh()
+        if interrupt := self._interrupt:
+            self._interrupt = None
+            raise interrupt
         rate *= self.optimizer.param_groups[0].get("d", 1)
         loss = sum(result.losses[0] for result in results) / len(results)
         drifts = [drift for result in results for drift in result.losses[1:]]
         drift = sum(drifts) / len(results) if drifts else None
         return StepResult(loss, norm, max(result.epoch for result in results), suspects, rate, drift)
 
-    def _reduce(self, taken: list[tuple[SeededBatch, Tensor]], scale: float) -> tuple[float, list[_BatchResult]]:
-        """Sum the gradients of all ranks, unscale and clip them. Returns their norm, and every rank's batches."""
+    def _accumulate(self, draws: Iterable[SeededBatch], scale: float) -> list[tuple[SeededBatch, Tensor]]:
+        self.optimizer.zero_grad()
+        return [(draw, self._backward(draw, scale)) for draw in draws]
+
+    def _update(self, taken: list[tuple[SeededBatch, Tensor]], scale: float) -> tuple[float, list[_BatchResult]]:
+        """Sum the gradients of all ranks, unscale and clip them, and step if they and all losses are finite.
+
+        Returns their norm, and every rank's batches. The caller makes the state consistent again.
+        """
         self.ranks.sum_gradients(self._parameters)
         if scale != 1:
             torch._foreach_div_([p.grad for p in self._parameters if p.grad is not None], scale)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self.settings.max_grad_norm or math.inf).item()
-        own = [_BatchResult(losses.tolist(), draw.epoch, list(map(str, draw.batch.paths))) for draw, losses in taken]
-        return norm, [_BatchResult(*result) for results in self.ranks.gather(own) for result in results]
+        total = torch.nn.utils.clip_grad_norm_(self._parameters, self.settings.max_grad_norm or math.inf)
+        figures = torch.cat([total[None], *(losses for _, losses in taken)])
+        # Queued ahead of the read, the update is prepared while the device still works on the backward pass.
+        ahead = self.ranks.count == 1 and can_skip_on_device(self.optimizer, figures.device)
+        if ahead:
+            self.consistent = False
+            step_unless(self.optimizer, ~figures.isfinite().all())
+        numbers = iter(self._read(figures))
+        norm = next(numbers)
+        own = [
+            _BatchResult(list(islice(numbers, len(losses))), draw.epoch, list(map(str, draw.batch.paths)))
+            for draw, losses in taken
+        ]
+        results = [_BatchResult(*result) for results in self.ranks.gather(own) for result in results]
+        self.consistent = False
+        if not ahead and math.isfinite(norm) and all(result.finite for result in results):
+            self.optimizer.step()
+        return norm, results
+
+    def _read(self, figures: Tensor) -> list[float]:
+        """Ctrl+C mostly lands in this wait. The update may be under way by then, so the step is finished first."""
+        try:
+            return figures.tolist()
+        except KeyboardInterrupt as interrupt:
+            self._interrupt = interrupt
+            return figures.tolist()
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -130,15 +164,15 @@ class Trainer:
 
     def _backward(self, draw: SeededBatch, scale: float) -> Tensor:
         """Returns `_BatchResult.losses`. Each goes backward by itself, so that only one graph is held at a time."""
-        settings, batch, generator = self.settings, draw.batch, draw.generator()
-        levels = draw_levels(len(batch.latents), settings, generator, draw.tokens)
-        before_noise = generator.get_state()
-        loss = training_loss(self.network, batch, levels, generator, settings.loss_weighting)
+        settings, batch, weighting = self.settings, draw.batch, self.settings.loss_weighting
+        noise = draw.noise or draw_noise(batch, settings, draw.generator(), draw.tokens)
+        loss = training_loss(self.network, batch, noise.levels, noise.generator(), weighting, noise.values)
         (loss * scale / settings.accumulation).backward()
         if not any(batch.class_conditions):
             return loss.detach()[None]
-        generator.set_state(before_noise)
-        drift = preservation_loss(self.network, self.adapter, batch, levels, generator, settings.loss_weighting)
+        drift = preservation_loss(
+            self.network, self.adapter, batch, noise.levels, noise.generator(), weighting, noise.values
+        )
         (drift * settings.preservation_weight * scale / settings.accumulation).backward()
         return torch.stack([loss, drift]).detach()
 
@@ -174,14 +208,15 @@ class Trainer:
     def validate(self, draws: Iterable[SeededBatch]) -> float:
         """The mean loss over all ranks' draws, at fixed noise levels and without loss weighting."""
         with self.evaluating():
-            own = [loss for draw in draws for loss in self._at_fixed_levels(draw)]
+            found = [loss for draw in draws for loss in self._at_fixed_levels(draw)]
+            own = torch.stack(found).tolist() if found else []
         losses = [loss for share in self.ranks.gather(own) for loss in share]
         return math.fsum(losses) / len(losses)
 
-    def _at_fixed_levels(self, draw: SeededBatch) -> Iterator[float]:
+    def _at_fixed_levels(self, draw: SeededBatch) -> Iterator[Tensor]:
         generator = draw.generator()
         for level in (in_range(share, self.settings) for share in _VALIDATION_LEVELS):
-            yield training_loss(self.network, draw.batch, torch.tensor([level]), generator).item()
+            yield training_loss(self.network, draw.batch, torch.tensor([level]), generator)
 
     def release(self) -> None:
         """Frees the memory now. After a cancel, the traceback refers to this trainer until the next collection."""

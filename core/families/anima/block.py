@@ -30,6 +30,7 @@ def forward(
     bias: Tensor | None,
 ) -> tuple[Residual, KeysValues]:
     """`time` has been through its SiLU. `rotary` is cos and sin, [tokens, 1, head size / 2].
+    `tokens` may be fp32 beside fp16 layers, and then each gated sum is too.
 
     The caller takes the last sum. Checkpointing recomputes only as far as the last tensor that the backward pass needs,
     so with that sum's gate outside, it stops short of the feed-forward's second product: a quarter of the block.
@@ -56,7 +57,7 @@ def forward(
 def _modulated(norm: Any, tokens: Tensor, time: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
     shift, scale, gate = (norm.linear_2(norm.linear_1(time)) + shared).unsqueeze(1).chunk(3, dim=-1)
     with _own_precision(tokens):
-        return torch.addcmul(shift, norm.norm(tokens), 1 + scale), gate
+        return torch.addcmul(shift, norm.norm(tokens), 1 + scale).to(shift.dtype), gate
 
 
 def _normed(norm: Any, x: Tensor) -> Tensor:

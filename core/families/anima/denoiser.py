@@ -10,13 +10,15 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
+from ...devices import uploaded
 from ...model.base import AroundBlocks, Denoiser, Tensors, run_blocks
-from ..shared import padded
+from ..shared import as_stream, padded
 from .block import KeysValues
 
 CONTEXT_ROWS = 512
 """The DiT attends, unmasked, to the adapter's output padded with zeros to this length. The zeros matter."""
-_REMEMBERED_BYTES = 1 << 29
+_REMEMBERED_BYTES = 1 << 26
+"""Of the device's memory: a few hundred captions. A CPU gives eight times as much."""
 
 
 def folds_padding(device: torch.device, dtype: torch.dtype) -> bool:
@@ -48,7 +50,8 @@ class AnimaDenoiser(Denoiser):
     def prepare(self, conditions: Sequence[Tensors]) -> Context:
         device = self.loaded.device
         dtype = self.loaded.dtype
-        rows, mask = padded([self._adapted(condition) for condition in conditions], device, dtype)
+        adapted = [self._adapted(condition) for condition in conditions]
+        rows, mask = padded(adapted, device, dtype)
         lengths = mask.sum(dim=1, keepdim=True)
 
         if folds_padding(device, dtype) and not self.reference:
@@ -56,25 +59,30 @@ class AnimaDenoiser(Denoiser):
             counts = torch.cat([mask, (CONTEXT_ROWS - lengths).clamp_min(0)], dim=1)
             return Context(functional.pad(rows, (0, 0, 0, 1)), counts.float().log()[:, None, None])
         rows = functional.pad(rows, (0, 0, 0, max(0, CONTEXT_ROWS - rows.shape[1])))
+        if max(CONTEXT_ROWS, min(map(len, adapted))) == rows.shape[1]:
+            return Context(rows, None)
         seen = torch.arange(rows.shape[1], device=device) < lengths.clamp_min(CONTEXT_ROWS)
-        return Context(rows, None if seen.all() else seen.to(dtype).log()[:, None, None])
+        return Context(rows, seen.to(dtype).log()[:, None, None])
 
     def _adapted(self, condition: Tensors) -> Tensor:
         """The adapter is frozen, so a caption goes through it once in a run, and alone: its batch cannot affect it."""
+        device = self.loaded.device
         states = condition["states"]
         ids = condition["t5_ids"]
         key = hashlib.sha256(
             b"".join(t.cpu().contiguous().view(torch.uint8).numpy().data for t in (states, ids))
         ).digest()
         if (rows := self._adapter_outputs.get(key)) is None:
-            device = self.loaded.device
-            dtype = self.loaded.dtype
             adapter = self.loaded.nets["adapter"]
-            rows = adapter(states.to(device, dtype)[None], ids.to(device, torch.long)[None])[0].cpu()
-            if not self.reference and self._remembered < _REMEMBERED_BYTES:
+            rows = adapter(uploaded(states, device, self.loaded.dtype)[None], uploaded(ids, device, torch.long)[None])[
+                0
+            ]
+            if not self.reference and self._remembered < _REMEMBERED_BYTES * (8 if device.type == "cpu" else 1):
                 self._adapter_outputs[key] = rows
                 self._remembered += rows.nbytes
-        return rows * condition["t5_weights"].to(rows)[:, None] if "t5_weights" in condition else rows
+        if "t5_weights" not in condition:
+            return rows
+        return rows * uploaded(condition["t5_weights"], device, rows.dtype)[:, None]
 
     def __call__(
         self,
@@ -93,6 +101,7 @@ class AnimaDenoiser(Denoiser):
         x = torch.cat([x, torch.zeros_like(x[:, :1])], dim=1)
         tokens = dit.patch_embed(x).flatten(1, 3).clone()  # A view would get a compiled graph of its own.
         shared, time = dit.time_embed(tokens, sigma.float())
+        tokens = as_stream(tokens)
 
         def blocks(tokens: Tensor) -> Tensor:
             rotary = self._rotary(
@@ -109,6 +118,6 @@ class AnimaDenoiser(Denoiser):
                     prepared.known[place] = keys_values
             return tokens
 
-        patches = dit.proj_out(dit.norm_out(around(tokens, blocks), time, shared))
+        patches = dit.proj_out(dit.norm_out(around(tokens, blocks), time, shared).to(x.dtype))
         velocity = rearrange(patches, "b (f h w) (y x c) -> b c f (h y) (w x)", f=frames, h=x.shape[-2] // 2, y=2, x=2)
         return velocity[..., :height, :width].float()

@@ -9,10 +9,12 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
+from ...devices import uploaded
 from ...model.base import AroundBlocks, Denoiser, Tensors, run_blocks
-from ..shared import padded
+from ..shared import as_stream, padded
 from . import trim
 from .attention import rotations
+from .block import modulated
 
 _TEXT, _GLYPH, _IMAGE = range(3)
 """Rows of the DiT's table of token kinds."""
@@ -33,12 +35,12 @@ class Hunyuan15Denoiser(Denoiser):
     savings = "the rotary table, and the glyph and vision projections"
 
     def prepare(self, conditions: Sequence[Tensors]) -> Prepared:
-        device = self.loaded.device
+        """The trim reads its masks, so the streams stay on the CPU until it is done."""
         dtype = self.loaded.dtype
         config = self.loaded.nets["dit"].config
 
         def stream(key: str, width: int) -> tuple[Tensor, Tensor]:
-            return padded([c.get(key, torch.zeros(0, width)) for c in conditions], device, dtype)
+            return padded([c.get(key, torch.zeros(0, width)) for c in conditions], torch.device("cpu"), dtype)
 
         streams = trim.Streams(
             *stream("states", config.text_embed_dim),
@@ -46,14 +48,15 @@ class Hunyuan15Denoiser(Denoiser):
             stream("vision_states", config.image_embed_dim)[0],
         )
         starts = [c["start_latent"] for c in conditions if "start_latent" in c]
-        return self.prepare_streams(streams, torch.stack(starts).to(device, dtype) if starts else None)
+        start = uploaded(torch.stack(starts), self.loaded.device, dtype) if starts else None
+        return self.prepare_streams(streams, start)
 
     @torch.no_grad()
     def prepare_streams(self, streams: trim.Streams, start: Tensor | None = None) -> Prepared:
         """From padded streams, such as diffusers' pipelines make."""
         dit = self.loaded.nets["dit"]
         kinds = dit.cond_type_embed.weight
-        context = self._context(streams)
+        context = self._context(streams).to(self.loaded.device)
         streams = context.streams
         text = streams.text
         pooled = text.float().mean(dim=1)
@@ -108,7 +111,7 @@ class Hunyuan15Denoiser(Denoiser):
         def blocks(tokens: Tensor) -> Tensor:
             text = _refined_text(dit.context_embedder, prepared, sinusoids) + dit.cond_type_embed.weight[_TEXT]
             # Context tokens have no rotary position, so their order is free.
-            context = torch.cat([text, prepared.others.expand(batch, -1, -1)], dim=1)
+            context = as_stream(torch.cat([text, prepared.others.expand(batch, -1, -1)], dim=1))
             keys = None
             if prepared.valid is not None:
                 keys = functional.pad(prepared.valid, (tokens.shape[1], 0), value=True)[:, None, None]
@@ -117,9 +120,16 @@ class Hunyuan15Denoiser(Denoiser):
                 tokens, context = self._call_block(block, tokens, context, time, keys, turns)
             return tokens
 
-        tokens = around(dit.x_embedder(x).clone(memory_format=torch.contiguous_format), blocks)
-        velocity = dit.proj_out(dit.norm_out(tokens, time))
+        tokens = around(as_stream(dit.x_embedder(x).clone(memory_format=torch.contiguous_format)), blocks)
+        velocity = dit.proj_out(_last_norm(dit.norm_out, tokens, time))
         return rearrange(velocity, "b (f h w) c -> b c f h w", f=frames, h=height).float()
+
+
+def _last_norm(norm: Any, tokens: Tensor, time: Tensor) -> Tensor:
+    if time.dtype != torch.float16:
+        return norm(tokens, time)
+    scale, shift = norm.linear(functional.silu(time)).unsqueeze(1).chunk(2, dim=-1)
+    return modulated(norm.norm, tokens, shift, scale)
 
 
 def _refined_text(refiner: Any, prepared: Prepared, sinusoids: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from ...weights.naming import Naming, WeightSlice
 from ...weights.spec import NetworkSpec
 from ..shared import DIT_PREFIXES, QWEN_LAYERS, VAE_LAYERS, VAE_PREFIXES, config_beside, qwen_config
 from . import names
-from .attention import patch_attention
+from .block import patch_block
 from .vae_layers import use_lean_attention
 
 DIT = "HunyuanVideo 1.5 DiT"
@@ -33,7 +33,7 @@ def _build_dit(config: Mapping[str, Any]) -> nn.Module:
 
     dit = HunyuanVideo15Transformer3DModel.from_config(dict(config))
     for block in dit.transformer_blocks:
-        patch_attention(block.attn)
+        patch_block(block)
     return dit
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...devices import uploaded
+
 
 @dataclass(frozen=True)
 class Streams:
@@ -27,6 +29,13 @@ class Context:
     streams: Streams
     valid: Tensor | None
     """Bool [batch, text + glyph + image tokens]. None lets attention run unmasked."""
+
+    def to(self, device: torch.device) -> "Context":
+        *streams, valid = (
+            None if tensor is None else uploaded(tensor, device)
+            for tensor in (*vars(self.streams).values(), self.valid)
+        )
+        return Context(Streams(*streams), valid)  # type: ignore[arg-type]
 
 
 class UntrimmableError(Exception):

@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import comfy.clip_vision
+import comfy.conds
 import comfy.sampler_helpers
 import comfy.samplers
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ....core.cache.encoders import Tensors
+from ....core.devices import uploaded
 from ....core.errors import KilnError
 
 CONTEXT = "context"
@@ -74,6 +78,14 @@ def to_entry(
     return tensors | {name: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
 
 
+def on_device(entry: Tensors, device: torch.device) -> Tensors:
+    """But for what the host reads in Python, which would have to wait for the device."""
+    return {
+        name: tensor if name in (_OPTIONS, GIVEN) or name.endswith(".attention_mask") else uploaded(tensor, device)
+        for name, tensor in entry.items()
+    }
+
+
 def from_entry(entry: Tensors, defaults: Mapping[str, Any]) -> list[Any]:
     """With `defaults` for the options that it does not set. Its tensors are copies."""
 
@@ -106,7 +118,11 @@ def model_conds(model: Any, conditioning: list[Any], given: Tensor, mask: Tensor
     conds = {"positive": comfy.sampler_helpers.convert_cond(conditioning)}
     noise = torch.zeros_like(given)
     (cond,) = comfy.samplers.process_conds(model, noise, conds, given.device, given, mask, 0, shapes)["positive"]
-    return {name: value.process_cond(batch_size=1, area=None) for name, value in cond["model_conds"].items()}
+    found = {name: value.process_cond(batch_size=1, area=None) for name, value in cond["model_conds"].items()}
+    for value in found.values():
+        if not isinstance(value, comfy.conds.CONDConstant):  # The host would upload these too, but wait for each.
+            value.cond = tree_map_only(Tensor, partial(uploaded, device=given.device), value.cond)
+    return found
 
 
 def can_batch(first: Conds, second: Conds) -> bool:

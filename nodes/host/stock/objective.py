@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ....core.cache.encoders import Tensors
+from ....core.devices import uploaded
 from ....core.patching import patched
 from . import conditioning
 from .conditioning import Conds
@@ -48,7 +49,7 @@ def sigmas(sampling: Any, levels: Tensor) -> Tensor:
     if isinstance(sampling, comfy.model_sampling.CONST):
         return levels
     if isinstance(sampling, comfy.model_sampling.ModelSamplingDiscrete):  # It rounds a sigma to one of these.
-        return sampling.sigmas.to(levels.device)[(levels * len(sampling.sigmas)).long()]
+        return uploaded(sampling.sigmas, levels.device)[(levels * len(sampling.sigmas)).long()]
     return levels.new_tensor([sampling.percent_to_sigma(1 - level) for level in levels.tolist()])
 
 
@@ -79,7 +80,8 @@ def noised_row(
     options: Mapping[str, Any],
 ) -> Row:
     """`streams` are the picture's latent and perhaps the sound's, as the VAEs gave them."""
-    sampling = model.model_sampling
+    sampling, device = model.model_sampling, streams[0].device
+    streams, entry = [uploaded(stream, device) for stream in streams], conditioning.on_device(entry, device)
     shapes = [stream.shape for stream in streams]
     sigma = sigmas(sampling, level)
     noise = _packed(noises)
