@@ -36,6 +36,7 @@ class SeededBatch:
 
 class BatchLoader:
     def __init__(self, cache: Cache, settings: TrainSettings, media: MediaSpec, device: torch.device) -> None:
+        self.cache = cache
         self._settings = settings
         self._media = media
         self._reader = BatchReader(cache, in_memory=settings.cache_in_memory)

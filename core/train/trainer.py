@@ -116,8 +116,21 @@ class Trainer:
         return StepResult(loss, norm, max(result.epoch for result in results), suspects, rate, drift)
 
     def _accumulate(self, draws: Iterable[SeededBatch], scale: float) -> list[tuple[SeededBatch, Tensor]]:
+        """Each draw with its losses. A failed pass leaves partial gradients, so after a recovery all start again."""
         self.optimizer.zero_grad()
-        return [(draw, self._backward(draw, scale)) for draw in draws]
+        taken: list[SeededBatch] = []
+        losses: list[Tensor] = []
+        for draw in draws:
+            taken.append(draw)
+            while len(losses) < len(taken):
+                try:
+                    losses.append(self._backward(taken[len(losses)], scale))
+                except RuntimeError as error:
+                    if not self.network.recover(error):
+                        raise
+                    losses.clear()
+                    self.optimizer.zero_grad()
+        return list(zip(taken, losses, strict=True))
 
     def _update(self, taken: list[tuple[SeededBatch, Tensor]], scale: float) -> tuple[float, list[_BatchResult]]:
         """Sum the gradients of all ranks, unscale and clip them, and step if they and all losses are finite.
@@ -158,8 +171,7 @@ class Trainer:
     @torch.enable_grad()
     def probe_memory(self, draws: Iterable[SeededBatch]) -> None:
         """Take the memory that these batches need, and learn nothing."""
-        for draw in draws:
-            self._backward(draw, self.loss_scale)
+        self._accumulate(draws, self.loss_scale)
         self.optimizer.zero_grad()
 
     def _backward(self, draw: SeededBatch, scale: float) -> Tensor:
