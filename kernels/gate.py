@@ -9,6 +9,9 @@ from torch import Tensor
 
 Result = TypeVar("Result")
 
+_DIFFERED = "it was turned off after its result differed from its reference's"
+_SAMPLED_ROWS = 256
+
 
 @dataclass(frozen=True)
 class GateStatus:
@@ -56,10 +59,15 @@ class Gate(Generic[Result]):
         check = "bit for bit" if self._tolerance is None else f"to {self._tolerance:g}"
         return GateStatus(self.name, f"checked against its reference {check}" if self._ran else None, self._why_not)
 
+    @property
+    def failure(self) -> str | None:
+        """Why the fast path is off for good."""
+        return self._failure
+
     def __call__(self, *args: Any) -> Result:
         why_not = self._failure or (self._obstacle(*args) if self._obstacle is not None else None)
         if why_not is None:
-            signature = (_describe(args), _arithmetic())
+            signature = self._signature(args)
             if signature in self._verified:
                 try:
                     result = self._fast(*args)
@@ -75,6 +83,9 @@ class Gate(Generic[Result]):
         self._why_not = why_not
         return self._reference(*args)
 
+    def _signature(self, args: tuple) -> Hashable:
+        return _describe(args), _arithmetic()
+
     def _verify(self, signature: Hashable, args: tuple) -> Result:
         expected = self._reference(*args)
         try:
@@ -84,7 +95,7 @@ class Gate(Generic[Result]):
             self._why_not = self._explain(error)
             return expected
         if not agreed:
-            self._why_not = self._failure = "it was turned off after its result differed from its reference's"
+            self._why_not = self._failure = _DIFFERED
             return expected
         if _finite(expected):  # Agreeing on NaN proves nothing about the arithmetic.
             self._verified.add(signature)
@@ -98,6 +109,50 @@ class Gate(Generic[Result]):
         cause = str(error).strip().rpartition("\n")[2][:200]
         self._failure = f"it was turned off after a {type(error).__name__} ({cause})"
         return self._failure
+
+
+class RowGate(Gate[Tensor]):
+    """For a function that treats each row of its first argument alone, as a linear layer does its tokens.
+
+    Another number of rows is not checked again, and the reference is asked for a sample, so it takes little memory.
+    """
+
+    def __init__(
+        self, name: str, fast: Callable[..., Tensor], reference: Callable[..., Tensor], *, tolerance: float, long: int
+    ) -> None:
+        """A row may be off by `tolerance` times its norm. From `long` rows on, `fast` runs other code."""
+        super().__init__(name, fast, reference, tolerance=tolerance)
+        self._long = long
+
+    def _signature(self, args: tuple) -> Hashable:
+        x = args[0]
+        others = (None if other is None else (other.shape, other.dtype) for other in args[1:])
+        return len(x) >= self._long, x.shape[1:], x.dtype, x.device, *others
+
+    def _verify(self, signature: Hashable, args: tuple) -> Tensor:
+        x, count = args[0], min(len(args[0]), _SAMPLED_ROWS)
+        rows = torch.arange(count, device=x.device) * (len(x) - 1) // max(count - 1, 1)
+        expected = self._reference(x[rows], *args[1:])
+        try:
+            found = self._fast(*args)
+            alike = (len(found), found.shape[1:], found.dtype) == (len(x), expected.shape[1:], expected.dtype)
+            agreed = alike and self._rows_agree(found[rows].double(), expected.double())
+        except Exception as error:
+            self._why_not = self._explain(error)
+            return self._reference(*args)
+        if not agreed:
+            self._why_not = self._failure = _DIFFERED
+            return self._reference(*args)
+        if _finite(expected) and x[rows].any():  # Agreeing on zeros proves as little as agreeing on NaN.
+            self._verified.add(signature)
+        self._ran = True
+        return found
+
+    def _rows_agree(self, found: Tensor, expected: Tensor) -> bool:
+        """A row that has overflowed, as under a loss scale, says nothing."""
+        assert self._tolerance is not None
+        size = expected.norm(dim=1)
+        return bool((((found - expected).norm(dim=1) <= self._tolerance * size) | ~size.isfinite()).all())
 
 
 def _is_out_of_memory(error: Exception) -> bool:

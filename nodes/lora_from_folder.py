@@ -44,6 +44,7 @@ class LoraFromFolder(io.ComfyNode):
                 *advanced_inputs(DatasetOptions, "resolution", "frames", *dataset.ADVANCED_DATASET_INPUTS),
                 *runs.advanced_training_inputs(),
                 *advanced_inputs(DatasetOptions, "resolutions"),
+                *runs.speed_inputs(),
             ],
             hidden=[io.Hidden.unique_id],
             outputs=[

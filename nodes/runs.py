@@ -56,6 +56,11 @@ def advanced_training_inputs() -> list[Any]:
     ]
 
 
+def speed_inputs() -> list[Any]:
+    """They end both nodes, after all that saved workflows hold."""
+    return advanced_inputs(TrainSettings, "compile_blocks", "int8_products")
+
+
 def lora_and_preview_outputs() -> list[Any]:
     return [
         io.Custom("LORA_MODEL").Output(display_name="lora", tooltip="For the stock Load LoRA Model node."),

@@ -33,6 +33,7 @@ class TrainLora(io.ComfyNode):
                 setting_input(TrainSettings, "task", optional=True),
                 runs.preview_prompts_input(),
                 *runs.advanced_training_inputs(),
+                *runs.speed_inputs(),
             ],
             hidden=[io.Hidden.unique_id],
             outputs=[

@@ -1,21 +1,23 @@
 """Matrix products in 8-bit arithmetic. Activations are scaled token by token, and weights row by row."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
-from ..weights.quantized import QuantizedMatmul, to_8_bits
+from ...kernels.int8 import ops
+from ..report import Report
+from ..weights.quantized import MIN_ROWS, QuantizedMatmul, fits_8_bits, to_8_bits
 from .hardware import Hardware
-
-MIN_ROWS = 32
-"""Trimmed text and modulation have fewer. They gain nothing, and CUDA's int8 product refuses 16 or under."""
 
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
-    return len(x) >= MIN_ROWS and weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0
+    return len(x) >= MIN_ROWS and fits_8_bits(weight)
 
 
 def int8_product(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor | None:
-    """cuBLAS on a GPU, and oneDNN on a CPU with VNNI."""
+    """Unfused, for oneDNN on a CPU with VNNI."""
     if not _suits(x, weight) or scale is None:
         return None
     values, token_scale = to_8_bits(x, torch.int8)
@@ -35,9 +37,21 @@ def fp8_product(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor | Non
 
 
 def int8_route(hardware: Hardware) -> QuantizedMatmul | None:
-    """None where int8 can only save memory. Without VNNI a CPU's int8 product is many times slower than fp32."""
+    """None where int8 can only save memory.
+
+    Unfused, a GPU's product moves far more memory than bf16's. Without VNNI a CPU's is many times slower than fp32.
+    """
     if hardware.device.type == "cpu":
         fast = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_vnni_supported()
-    else:
-        fast = hardware.capability >= (8, 0)
-    return int8_product if fast else None
+        return int8_product if fast else None
+    return None if ops.obstacle(hardware.capability) else ops.int8_linear
+
+
+@contextmanager
+def reporting_fallbacks(report: Report) -> Iterator[None]:
+    """Of the fused int8 kernels, for the while."""
+    ops.start_run()
+    try:
+        yield
+    finally:
+        report.not_engaged |= {status.name: status.why_not for status in ops.statuses() if status.why_not}

@@ -1,13 +1,17 @@
 """Choosing a quantization for a device, proving it there, and converting layers as they load."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from ...kernels.int8 import ops
 from ..errors import KilnError, brief
+from ..report import Report
 from ..weights import quantized
 from ..weights.quantized import QuantizedMatmul, QuantizedWeight
 from ..weights.spec import NetworkSpec
@@ -33,12 +37,15 @@ class Quantizable:
     def is_sensitive(self, path: str) -> bool:
         return re.fullmatch(self.sensitive, path) is not None
 
+    def is_main(self, path: str) -> bool:
+        return re.fullmatch(self.main, path) is not None and not self.is_sensitive(path)
+
     def scheme_of(self, path: str, layer: nn.Module, scheme: str) -> str | None:
         if not isinstance(layer, _LAYERS):
             return None
         if self.is_sensitive(path):
             return "int8" if scheme == "int4" else scheme
-        return scheme if re.fullmatch(self.main, path) else None
+        return scheme if self.is_main(path) else None
 
 
 def candidates(kind: str, hardware: Hardware, values: int) -> list[str]:
@@ -54,13 +61,17 @@ def candidates(kind: str, hardware: Hardware, values: int) -> list[str]:
     return ["int8"] if hardware.capability >= (8, 0) or hardware.device.type == "cpu" else [storage]
 
 
-def choose(asked: str, kind: str, spec: NetworkSpec, hardware: Hardware, dtype: torch.dtype) -> tuple[str | None, str]:
+def choose(
+    asked: str, kind: str, spec: NetworkSpec, hardware: Hardware, dtype: torch.dtype, *, compiled: bool = False
+) -> tuple[str | None, str]:
     """The scheme, or None and why. Nothing is loaded yet, so `auto` may still settle for dense weights."""
     if asked == "off":
         return None, ""
     values = sum(parameter.numel() for parameter in spec.skeleton.parameters())
     reasons = []
     for scheme in candidates(kind, hardware, values) if asked == "auto" else [asked]:
+        if (asked, scheme, compiled) == ("auto", "fp8_compute", False):
+            scheme = "fp8_storage"  # Only the compiler fuses fp8's rounding and scaling, which cost more than it gains.
         if (reason := _trial(scheme, hardware, dtype)) is None:
             return scheme, ""
         if asked != "auto":
@@ -106,6 +117,21 @@ class Converter:
             return products.fp8_product
         return products.int8_route(self.hardware) if self.scheme == "int8" else None
 
+    @contextmanager
+    def running(self, net: nn.Module, report: Report) -> Iterator[None]:
+        """Around sampling. A kernel may have been offered or turned off since the network was loaded."""
+        if self.scheme != "int8" or self.hardware.device.type != "cuda":
+            yield
+            return
+        product = self.product()
+        if product is None:
+            report.not_engaged["int8 products"] = f"as no fused kernel runs ({ops.obstacle(self.hardware.capability)})"
+        for path, layer in net.named_modules():
+            if isinstance(layer, quantized.QuantizedLinear) and self.layers.is_main(path):
+                layer.product = product
+        with products.reporting_fallbacks(report):
+            yield
+
     def verify(self, net: nn.Module) -> None:
         """Every chosen layer is converted, none has a hook, and one of each shape gives the right product."""
         probed = set()
@@ -136,7 +162,7 @@ def _probe(layer: nn.Module, device: torch.device | None = None) -> None:
     assert isinstance(layer, quantized.QuantizedLinear)
     home = layer.weight.device
     layer.to(device or home)
-    for rows in (2 * products.MIN_ROWS, 3):
+    for rows in (2 * quantized.MIN_ROWS, 3):
         x = torch.randn(rows, layer.in_features, generator=torch.Generator().manual_seed(0))
         x = x.to(layer.weight.device, layer.compute_dtype).index_fill_(
             0, torch.tensor(1, device=layer.weight.device), 0

@@ -19,6 +19,7 @@ OPTIMIZERS = ("adamw", "adamw8bit", "prodigy", "schedulefree", "muon")
 ADAPTERS = ("lora", "lokr", "loha", "dora")
 TIMESTEP_SAMPLINGS = ("shift", "sigmoid", "uniform", "flux_shift", "sigma", "logit_normal", "mode", "logsnr")
 LOSS_WEIGHTINGS = ("none", "sigma_sqrt", "cosmap")
+INT8_PRODUCTS = ("off", "forward", "both")
 MAX_STEPS = 10_000_000
 MAX_PREVIEWS = 16
 _BUCKET = "that of the commonest bucket"
@@ -103,6 +104,12 @@ class TrainSettings:
         1.0, "How firmly output preservation holds, once a class_word turns it on.", 0.001, 1000
     )
     compile_blocks: bool = setting(False, "Faster steps, after minutes of compiling. It needs Triton.")
+    int8_products: str = setting(
+        "off",
+        "With int8 weights, faster steps for a little noise: forward rounds each layer's input to 8 bits, "
+        "and both rounds its gradient too.",
+        choices=INT8_PRODUCTS,
+    )
 
     def __post_init__(self) -> None:
         check(self)

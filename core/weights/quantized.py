@@ -14,9 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...kernels.int8.ops import int8_input_gradient, int8_linear
+
 SCALE_FLOOR = 1e-12
 """A row of zeros would otherwise divide by zero."""
 INT4_GROUP = 64
+MIN_ROWS = 32
+"""For an 8-bit product. Trimmed text and modulation have fewer, and gain nothing. cuBLAS refuses 16 or under."""
 _ROWS_AT_ONCE = 2048
 _LIMITS = {torch.int8: 127, torch.float8_e4m3fn: 448}
 
@@ -37,6 +41,10 @@ class QuantizedWeight(NamedTuple):
         if values.dtype == torch.uint8:
             groups = torch.stack([values & 15, values >> 4], dim=-1).view(len(values), -1, INT4_GROUP)
             return (groups.to(dtype) - 8).mul_(scale).flatten(1)[:, : math.prod(shape[1:])].reshape(shape)
+        if values.dtype == torch.int8 and values.is_cuda and not torch.compiler.is_compiling():
+            # A GPU converts as it multiplies, in one pass. PyTorch has no such product for fp8.
+            rows = values.flatten(1)
+            return torch.mul(rows, scale, out=torch.empty_like(rows, dtype=dtype)).view(shape)
         return values.to(dtype, copy=True).flatten(1).mul_(scale).view(shape)
 
 
@@ -75,6 +83,15 @@ def set_quantized_weight(
         layer._conv_forward = partial(_convolve, layer)
 
 
+def fits_8_bits(weight: Tensor) -> bool:
+    """Tensor cores load 16 bytes at a time."""
+    return weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0
+
+
+def suits_8_bits(x: Tensor, weight: Tensor) -> bool:
+    return x.numel() >= MIN_ROWS * x.shape[-1] and fits_8_bits(weight)
+
+
 def is_quantized(layer: nn.Module) -> bool:
     return "dense_shape" in vars(layer)
 
@@ -107,19 +124,27 @@ class QuantizedLinear(nn.Linear):
     dense_shape: tuple[int, ...]
     compute_dtype: torch.dtype
     product: QuantizedMatmul | None
+    """For sampling."""
+    int8_products = "off"
+    """For training, as its setting of that name."""
 
     def forward(self, x: Tensor) -> Tensor:
-        """An 8-bit product has no backward pass, so with gradients the weight is always dequantized."""
         x = x.to(self.compute_dtype)
+        if self.int8_products != "off" and suits_8_bits(x, self.weight):
+            return _Int8Matmul.apply(x, self.weight, self.weight_scale, self.bias, self.int8_products == "both")
         if torch.is_grad_enabled():
             return _DequantizedMatmul.apply(x, self.weight, self.weight_scale, self.bias, self.dense_shape)
+        if self.product is int8_linear:  # It adds the bias too, and has no wide temporaries.
+            if suits_8_bits(x, self.weight):
+                return int8_linear(x, self.weight, self.weight_scale, self.bias)
+            return functional.linear(x, dense_weight(self), self.bias)
         rows = self._quantized_matmul(x.flatten(0, -2), self.product) if self.product and x.ndim > 1 else None
         if rows is None:
             return functional.linear(x, dense_weight(self), self.bias)
         return (rows if self.bias is None else rows.add_(self.bias)).unflatten(0, x.shape[:-1])
 
     def _quantized_matmul(self, x: Tensor, product: QuantizedMatmul) -> Tensor | None:
-        """Eagerly a product has several 32-bit temporaries, so a long input goes in pieces. Scales are per row."""
+        """Unfused, a product has several 32-bit temporaries, so a long input goes in pieces. Scales are per row."""
         if torch.compiler.is_compiling() or len(x) <= _ROWS_AT_ONCE:
             return product(x, self.weight, self.weight_scale)
         pieces = math.ceil(len(x) / _ROWS_AT_ONCE)
@@ -143,3 +168,20 @@ class _DequantizedMatmul(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
         return grad @ QuantizedWeight(*ctx.saved_tensors).dequantize(ctx.shape, grad.dtype), None, None, None, None
+
+
+class _Int8Matmul(torch.autograd.Function):
+    """The gradient passes the input's rounding as if it were not there."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None, both: bool) -> Tensor:
+        ctx.save_for_backward(values, scale)
+        ctx.both = both
+        return int8_linear(x, values, scale, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+        values, scale = ctx.saved_tensors
+        if ctx.both:
+            return int8_input_gradient(grad, values, scale), None, None, None, None
+        return grad @ QuantizedWeight(values, scale).dequantize(values.shape, grad.dtype), None, None, None, None

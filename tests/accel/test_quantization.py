@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -10,16 +11,19 @@ from safetensors.torch import load_file
 
 from framekiln.core.accel import products, quantize
 from framekiln.core.accel.hardware import Hardware
+from framekiln.core.accel.training_products import training_products
 from framekiln.core.demo.judge import colour_of
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
 from framekiln.core.files import replacing
 from framekiln.core.model.export import save_quantized
 from framekiln.core.progress import silent
+from framekiln.core.report import Report
 from framekiln.core.sample.conditions import encode_conditions
 from framekiln.core.sample.sampler import sample
 from framekiln.core.settings.accel import AccelSettings
 from framekiln.core.settings.request import Request
+from framekiln.core.settings.train import TrainSettings
 from framekiln.core.weights import quantized
 
 MODELS = ["tiny-anima", "tiny-hunyuan15"]
@@ -158,7 +162,9 @@ def test_a_model_loaded_for_training_never_rounds_activations_and_sampling_still
 
     @torch.no_grad()
     def rounds(training):
-        with model.use(["dit"], CPU, training=training) as loaded:
+        with model.use(["dit"], CPU, training=training) as loaded, ExitStack() as stack:
+            if training:
+                stack.enter_context(training_products(loaded.nets["dit"], TrainSettings(), CPU, Report()))
             layer = loaded.nets["dit"].transformer_blocks[0].attn1.to_q
             return not torch.equal(layer(x), torch.nn.functional.linear(x, quantized.dense_weight(layer)))
 

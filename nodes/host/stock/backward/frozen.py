@@ -6,20 +6,29 @@ The host hands out a copy that it has moved, cast, patched or dequantized, often
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import comfy.model_management
 import comfy.ops
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .....core.accel.products import reporting_fallbacks
+from .....core.accel.training_products import FEATURE, announce, fused_kernels
 from .....core.patching import patched
 from .....core.report import Report
 from .....core.settings.train import TrainSettings
+from .....core.weights.quantized import MIN_ROWS, suits_8_bits
+from ...int8_kernels import KitchenProducts, offer_int8_kernels
 from ..formats import dense, is_plain
 from ..structure import linear_layers
+from . import int8
 
 Fetch = Callable[[], Tensor]
+
+_INT8_WITHIN = 0.1
+"""Rounding random inputs causes about 0.01. Any other weight causes about 1.4."""
 
 
 def is_frozen(layer: Any) -> bool:
@@ -28,30 +37,98 @@ def is_frozen(layer: Any) -> bool:
 
 
 @contextmanager
-def frozen_linear_layers(net: nn.Module, settings: TrainSettings, report: Report) -> Iterator[None]:
+def frozen_linear_layers(
+    net: nn.Module, settings: TrainSettings, report: Report, device: torch.device | None = None
+) -> Iterator[None]:
+    """By default forward is the host's own, with its quantized products, and backward dequantizes."""
+    layers = {path: layer for path, layer in linear_layers(net) if is_frozen(layer)}
+    products = {layer: _Products(layer.forward, partial(_dense_gradient, layer)) for layer in layers.values()}
     with ExitStack() as stack:
-        for _, layer in linear_layers(net):
-            if is_frozen(layer):
-                stack.enter_context(patched(layer, forward=partial(_forward, layer, layer.forward)))
+        if settings.int8_products != "off":
+            device = device or comfy.model_management.get_torch_device()
+            products |= _in_int8(layers, settings.int8_products, device, report)
+            stack.enter_context(reporting_fallbacks(report))
+        for layer, pair in products.items():
+            stack.enter_context(patched(layer, forward=partial(_forward, pair)))
         yield
 
 
-def _forward(layer: Any, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    return _FrozenLinear.apply(input, layer, forward)
+class _Products(NamedTuple):
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor], Tensor]
+
+
+def _forward(products: _Products, input: Tensor) -> Tensor:
+    return _FrozenLinear.apply(input, products)
 
 
 class _FrozenLinear(torch.autograd.Function):
-    """Forward is the host's own, with its quantized products."""
+    @staticmethod
+    def forward(context: Any, x: Tensor, products: _Products) -> Tensor:
+        context.products = products
+        return products.forward(x.detach()).detach()  # A view could not be written to, as the host will.
 
     @staticmethod
-    def forward(context: Any, x: Tensor, layer: Any, forward: Callable[[Tensor], Tensor]) -> Tensor:
-        context.layer = layer
-        return forward(x.detach()).detach()  # A view could not be written to, as the host will.
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.products.backward(gradient), None
 
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        with _weights(context.layer, gradient) as (weight, _):
-            return _smoothed(context.layer, gradient @ weight), None, None
+
+def _dense_gradient(layer: Any, gradient: Tensor) -> Tensor:
+    with _weights(layer, gradient) as (weight, _):
+        return _smoothed(layer, gradient @ weight)
+
+
+@torch.no_grad()
+def _in_int8(layers: dict[str, Any], setting: str, device: torch.device, report: Report) -> dict[Any, _Products]:
+    layers = {path: layer for path, layer in layers.items() if int8.is_int8(layer)}
+    if not layers:
+        report.not_engaged[FEATURE] = "the model has no layers that ComfyUI keeps in int8: load an int8 file of it"
+        return {}
+    offer_int8_kernels()
+    kernels = fused_kernels(device, next(iter(layers.values())).weight.dtype, report)
+    if not kernels:
+        return {}
+    rotations: dict[int, Tensor | None] = {}
+    products = {}
+    for path, layer in layers.items():
+        group = int8.rotated_group(layer)
+        if first := group not in rotations:
+            rotations[group] = int8.rotation(layer, device)
+        ours = int8.Int8Products(layer, rotations[group])
+        hosts = group and kernels[0] == KitchenProducts.name  # Its kernel rotates as it rounds.
+        products[layer] = _Products(
+            layer.forward if hosts else partial(_int8_output, ours, layer.forward),
+            partial(_int8_gradient, ours) if setting == "both" else partial(_dense_gradient, layer),
+        )
+        if first and not _as_assumed(layer, products[layer], device):
+            report.not_engaged[FEATURE] = f"in {path} they differ from the products of the weight that ComfyUI gives"
+            return {}
+    announce(setting, len(products), kernels, report)
+    return products
+
+
+def _int8_output(ours: int8.Int8Products, hosts: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return ours.linear(_smoothed(ours.layer, x)) if suits_8_bits(x, ours.layer.weight) else hosts(x)
+
+
+def _int8_gradient(ours: int8.Int8Products, gradient: Tensor) -> Tensor:
+    if not suits_8_bits(gradient, ours.layer.weight):
+        return _dense_gradient(ours.layer, gradient)
+    return _smoothed(ours.layer, ours.input_gradient(gradient))
+
+
+def _as_assumed(layer: Any, products: _Products, device: torch.device) -> bool:
+    """The self-check holds the dequantized weight against the host's forward, and this holds int8 against that."""
+    generator = torch.Generator().manual_seed(0)
+    gradient, x = (
+        torch.randn(MIN_ROWS, width, generator=generator).to(device, layer.weight.dtype) for width in layer.weight.shape
+    )
+    found = products.forward(x), products.backward(gradient)
+    expected = assumed_output(layer, x), _dense_gradient(layer, gradient)
+    return all(
+        torch.dist(ours.float(), theirs.float()) <= _INT8_WITHIN * theirs.float().norm()
+        for ours, theirs in zip(found, expected, strict=True)
+    )
 
 
 def assumed_output(layer: Any, x: Tensor) -> Tensor:

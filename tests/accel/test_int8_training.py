@@ -1,0 +1,144 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from accelerated import accelerated, error
+from kit import CPU, cached, pictures, training, with_dit
+
+from framekiln.core.accel import products, quantize
+from framekiln.core.accel.hardware import Hardware
+from framekiln.core.accel.training_products import training_products
+from framekiln.core.errors import KilnError
+from framekiln.core.families.opening import open_model
+from framekiln.core.model.export import save_quantized
+from framekiln.core.report import Report
+from framekiln.core.settings.train import TrainSettings
+from framekiln.core.train.run.folder import Run
+from framekiln.core.weights import quantized
+from framekiln.kernels.int8 import launch, ops, reference
+
+SETTINGS = TrainSettings(steps=2, rank=2)
+RTX_3060 = Hardware(torch.device("cuda", 0), "NVIDIA GeForce RTX 3060", (8, 6))
+
+
+def int8_layer():
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(64, 48).requires_grad_(False)
+    quantized.set_quantized_weight(layer, quantized.to_8_bits(layer.weight.data, torch.int8), torch.float32)
+    return layer
+
+
+def passes(layer, x, gradient):
+    output = layer(x := x.clone().requires_grad_())
+    return output.detach(), torch.autograd.grad(output, x, gradient)[0]
+
+
+@pytest.mark.parametrize("setting", ["off", "forward", "both"])
+def test_a_layer_rounds_in_the_passes_that_are_asked_for_and_compiles_to_the_same(setting):
+    layer, x, gradient = int8_layer(), torch.randn(2, 20, 64), torch.randn(2, 20, 48) * 1e-9
+    exact = passes(layer, x, gradient)
+    with training_products(layer, TrainSettings(int8_products=setting), CPU, report := Report()):
+        found = passes(layer, x, gradient)
+        with torch.no_grad():
+            assert torch.equal(layer(x), found[0]), "validation sees the network that is trained"
+        if setting == "both":
+            layer(x.clone().requires_grad_()).add_(1)  # As a LoRA does. Autograd would refuse a view.
+            fast = torch.compile(lambda x: layer(x) + 0, fullgraph=True, dynamic=True, backend="aot_eager")
+            assert all(map(torch.equal, passes(fast, x, gradient), found))
+    errors = [error(*pair) for pair in zip(found, exact, strict=True)]
+    assert [each > 0 for each in errors] == [setting != "off", setting == "both"] and max(errors) < 0.012
+    assert ("int8 products" in report.engaged) == (setting != "off")
+    assert all(map(torch.equal, passes(layer, x, gradient), exact))
+
+
+@pytest.fixture
+def trained(tmp_path):
+    cache = cached(open_model("tiny-anima"), pictures(tmp_path / "data", 1), tmp_path / "cache")
+
+    def run(name, model, **settings):
+        folder, report = Run(tmp_path / name / "run"), Report()
+        list(training(model, cache, replace(SETTINGS, **settings), folder, report))
+        return folder, report
+
+    return run
+
+
+def test_an_int8_file_trains_in_int8_and_resumes_to_the_same_bits(trained, tmp_path):
+    save_quantized(open_model("tiny-anima"), file := tmp_path / "int8.safetensors", "int8")
+    model = with_dit("tiny-anima", file)
+    whole, report = trained("whole", model, int8_products="both")
+    assert "forward and backward" in report.engaged["int8 products"]
+    trained("halves", model, int8_products="both", steps=1)
+    with pytest.raises(KilnError, match=r"int8_products both \(now off\)"):
+        trained("halves", model)
+    assert trained("halves", model, int8_products="both")[0].lora.read_bytes() == whole.lora.read_bytes()
+
+
+def test_a_run_from_before_the_setting_resumes(trained):
+    model = accelerated(open_model("tiny-anima"), quantize="int8")
+    run, _ = trained("run", model, steps=1)
+    record = json.loads(run.settings_file.read_text())
+    del record["settings"]["int8_products"]
+    run.settings_file.write_text(json.dumps(record))
+    run, report = trained("run", model)
+    assert run.state().step == 2 and "weights only" in report.engaged["dit quantization"]
+
+
+def test_delicate_layers_keep_their_inputs_and_a_model_without_int8_is_reported():
+    settings, report = TrainSettings(int8_products="forward"), Report()
+    model = accelerated(open_model("tiny-anima"), quantize="int8")
+    with model.use(["dit"], CPU, training=True) as loaded:
+        block = (net := loaded.nets["dit"]).transformer_blocks[0]
+        with training_products(net, settings, CPU, report, model.family.parts["dit"].quantizable):
+            assert (block.attn1.to_q.int8_products, block.norm1.linear_2.int8_products) == ("forward", "off")
+    with training_products(torch.nn.Linear(16, 16), settings, CPU, report):
+        assert "set quantize to int8" in report.not_engaged["int8 products"]
+
+
+def test_a_device_without_a_fused_kernel_is_reported_and_trains_on_the_weights_alone():
+    layer, report = int8_layer(), Report()
+    with training_products(layer, TrainSettings(int8_products="both"), torch.device("meta"), report):
+        assert layer.int8_products == "off" and not report.engaged
+    assert "RTX 30" in report.not_engaged["int8 products"]
+
+
+class Planted:
+    name = "planted kernels"
+    input_gradient = staticmethod(reference.input_gradient)
+
+    def obstacle(self, capability):
+        return None
+
+    def linear(self, x, weight, scale, bias):
+        return reference.linear(x, weight, scale, None)
+
+
+def test_a_wrong_kernel_changes_no_result_and_is_reported(monkeypatch):
+    layer, x, settings = int8_layer(), torch.randn(40, 64), TrainSettings(int8_products="both")
+    expected = reference.linear(x, layer.weight, layer.weight_scale, layer.bias)
+    monkeypatch.setattr(ops, "ROUTES", [])
+    ops.offer(Planted())
+    with training_products(layer, settings, CPU, report := Report()):
+        assert torch.equal(layer(x), expected) and torch.equal(layer(x), expected)
+    assert "differed" in report.not_engaged["planted kernels"] and products.int8_route(RTX_3060) is None
+
+
+@pytest.mark.parametrize("installed", [True, False])
+@torch.no_grad()
+def test_sampling_on_a_card_is_fused_or_on_the_weights_alone(monkeypatch, installed):
+    monkeypatch.setattr(launch, "has_triton", lambda: installed)
+    layer, x, report = int8_layer(), torch.randn(40, 64), Report()
+    rounded, exact = reference.linear(x, layer.weight, layer.weight_scale, layer.bias), layer(x)
+    with quantize.Converter("int8", quantize.Quantizable(""), RTX_3060, torch.float32).running(layer, report):
+        assert torch.equal(layer(x), rounded if installed else exact)
+    assert ("triton-windows" in report.not_engaged.get("int8 products", "")) != installed
+
+
+@pytest.mark.parametrize(
+    ("asked", "compiled", "scheme"),
+    [("auto", False, "fp8_storage"), ("auto", True, "fp8_compute"), ("fp8_compute", False, "fp8_compute")],
+)
+def test_auto_multiplies_in_fp8_only_when_compiled(asked, compiled, scheme):
+    workstation, spec = Hardware(CPU, "NVIDIA RTX 6000 Ada", (8, 9)), open_model("tiny-anima").spec("dit")
+    assert quantize.choose(asked, "denoiser", spec, workstation, torch.float32, compiled=compiled)[0] == scheme
