@@ -152,13 +152,16 @@ def outputs_of(runs: "list[Trained]", *more_lines: str) -> Outputs:
     advice = "see the report" if last.settings.preview_prompts else "give the node a preview prompt"
     pictures = preview_frames(previews) or [notice(f"No previews: {advice}.")]
     reports = [
-        [f"{each.settings.steps} steps; the LoRA is {each.run.folder.name}/{each.run.lora.name}", *each.report.lines()]
+        [
+            f"{each.settings.steps} steps; the LoRA is {each.run.folder.name}/{each.run.relative(each.lora)}",
+            *each.report.lines(),
+        ]
         for each in runs
     ]
     text = printable("\n".join(["\n\n".join(map("\n".join, reports)), *more_lines]))
     files = {
         "run": [each.run.folder for each in runs],
-        "lora": [each.run.lora for each in runs],
+        "lora": [each.lora for each in runs],
         "best": [best for each in runs if (best := each.best)],
         "checkpoints": [each.run.checkpoint(step) for each in runs for step in each.run.checkpoints()],
         "previews": previews,

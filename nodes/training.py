@@ -56,7 +56,7 @@ class TrainLora(io.ComfyNode):
             data = _data(model, cache, settings)
             trained = runs.train_runs(trainable, data, settings, run_name, cls.hidden.unique_id, bar)
             (lora, *second), *values, ui = runs.outputs_of(trained)
-            files = [each.run.lora for each in trained]
+            files = [each.lora for each in trained]
             patched = model.with_loras(files) if second else model.with_lora(files[0])
             return io.NodeOutput(patched, lora, *values, unless_unused(next(iter(second), None), ONE_EXPERT), ui=ui)
 
