@@ -8,6 +8,7 @@ from oracles import ORACLES, REPO
 sys.path[:] = [entry for entry in sys.path if Path(entry or ".").resolve() != REPO]
 
 import pytest
+import stand_in_card
 import torch
 from comfy_server import Server, host_python
 from hypothesis import settings
@@ -19,13 +20,42 @@ settings.load_profile("quick")
 gc.set_threshold(20_000)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in-card", action="store_true", help="run the tests that need CUDA on a stand-in card")
+
+
+def pytest_configure(config):
+    if config.getoption("--stand-in-card") and not stand_in_card.unavailable_reason():
+        stand_in_card.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Other tests would take the stand-in for a card to use."""
+    if config.getoption("--stand-in-card"):
+        items[:] = [item for item in items if item.get_closest_marker("gpu") or "card" in item.fixturenames]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("oracle") and not ORACLES.is_dir():
         pytest.skip("no reference data: set FRAMEKILN_ORACLES")
     if item.get_closest_marker("host") and not host_python():
         pytest.skip("no ComfyUI with a .venv or venv: set COMFYUI_PATH")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip(_without_a_card())
+    if item.get_closest_marker("real_kernels") and stand_in_card.installed():
+        pytest.skip("needs a real GPU's kernels")
+
+
+def _without_a_card():
+    return stand_in_card.unavailable_reason() or "needs CUDA or the stand-in card: `make test-card` runs it"
+
+
+@pytest.fixture
+def card():
+    """The stand-in, for its counts. What a test changes about it is put back."""
+    installed = stand_in_card.installed() or pytest.skip(_without_a_card())
+    with installed.restored():
+        yield installed
 
 
 @pytest.fixture(autouse=True)
