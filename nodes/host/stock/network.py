@@ -1,5 +1,6 @@
 """`TrainingNetwork` over the user's MODEL."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ....core.cache.batch import Batch
 from ....core.cache.encoders import Tensors
+from ....core.devices import uploaded
 from ....core.errors import KilnError, brief, explained
 from ....core.progress import Progress
 from ....core.report import Report
@@ -44,6 +46,8 @@ class StockNetwork:
         self._adapter = adapter
         self._session = session
         self._model = session.patcher.model
+        self._sampling = copy.deepcopy(session.patcher.get_model_object("model_sampling")).cpu()
+        """Turns noise levels into sigmas without a wait for the device."""
         self._report = report
         self._measured: tuple[int, ...] = ()
         """The most values so far in a batch's conditions, and in its latents."""
@@ -61,7 +65,7 @@ class StockNetwork:
     ) -> PredictionError:
         shape = self._stock.host_latent(latents).shape
         self._session.open(int(self._model.memory_required(shape)))
-        each = zip(latents.split(1), noise.split(1), levels.split(1), conditions, strict=True)
+        each = zip(latents.split(1), noise.split(1), levels.cpu().split(1), conditions, strict=True)
         rows = [self._row(*row, generator) for row in each]
         calls = self._calls(rows)
         size = sum(tensor.numel() for entry in conditions for tensor in entry.values()), latents.numel()
@@ -92,9 +96,10 @@ class StockNetwork:
         sounds = [entry[SOUND][None].float()] if SOUND in entry else self._stock.silence(latent)
         noises = [
             noise.view(latent.shape),
-            *(torch.randn(s.shape, generator=generator).to(self.device) for s in sounds),
+            *(uploaded(torch.randn(s.shape, generator=generator), self.device) for s in sounds),
         ]
-        return objective.noised_row(self._model, [latent, *sounds], noises, level, entry, self._stock.recipe.options)
+        sigma = uploaded(objective.sigmas(self._sampling, level), self.device)
+        return objective.noised_row(self._model, [latent, *sounds], noises, sigma, entry, self._stock.recipe.options)
 
     def _calls(self, rows: Sequence[Row]) -> list[list[int]]:
         """The rows that go through the model together."""
@@ -127,13 +132,13 @@ class StockNetwork:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def check_gradients(self, batch: Batch, level: float, report: Report) -> None:
-        batch = self._small(batch).to(self.device)
-        levels = torch.tensor([level], device=self.device)
+        batch = self._small(batch)
+        latents, levels = batch.latents.to(self.device), torch.tensor([level])
 
         def error() -> Tensor:
             generator = torch.Generator().manual_seed(0)
             noise = torch.randn(batch.latents.shape, generator=generator).to(self.device)
-            found = self.prediction_error(batch.latents, noise, levels, batch.conditions, generator)
+            found = self.prediction_error(latents, noise, levels, batch.conditions, generator)
             return torch.cat([part.flatten() for part in found if part is not None])
 
         session, name = self._session, self._stock.name

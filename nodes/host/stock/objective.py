@@ -49,7 +49,7 @@ def sigmas(sampling: Any, levels: Tensor) -> Tensor:
     if isinstance(sampling, comfy.model_sampling.CONST):
         return levels
     if isinstance(sampling, comfy.model_sampling.ModelSamplingDiscrete):  # It rounds a sigma to one of these.
-        return uploaded(sampling.sigmas, levels.device)[(levels * len(sampling.sigmas)).long()]
+        return sampling.sigmas.to(levels.device)[(levels * len(sampling.sigmas)).long()]
     return levels.new_tensor([sampling.percent_to_sigma(1 - level) for level in levels.tolist()])
 
 
@@ -75,7 +75,7 @@ def noised_row(
     model: Any,
     streams: Sequence[Tensor],
     noises: Sequence[Tensor],
-    level: Tensor,
+    sigma: Tensor,
     entry: Tensors,
     options: Mapping[str, Any],
 ) -> Row:
@@ -83,7 +83,6 @@ def noised_row(
     sampling, device = model.model_sampling, streams[0].device
     streams, entry = [uploaded(stream, device) for stream in streams], conditioning.on_device(entry, device)
     shapes = [stream.shape for stream in streams]
-    sigma = sigmas(sampling, level)
     noise = _packed(noises)
     mask = None
     if DENOISE_MASK in entry:
