@@ -13,6 +13,14 @@ def brief(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Of the GPU or of RAM. PyTorch's CPU allocator, cuBLAS and cuDNN raise a plain RuntimeError."""
+    phrases = ("out of memory", "can't allocate", "not enough memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """Around a whole command or node: failures of the machine become sentences too."""
@@ -25,7 +33,7 @@ def explained() -> Iterator[None]:
             f"Cannot use {error.filename} ({error.strerror}): check the path and its permissions."
         ) from error
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "can't allocate")):
+        if not is_out_of_memory(error):
             raise
         raise KilnError(
             "This job ran out of memory: lower the resolution, frames, batch size or VAE tile size, "

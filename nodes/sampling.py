@@ -1,10 +1,11 @@
-"""Sampler."""
+"""Sampler and Decode Latent."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from comfy_api.latest import io
 
-from ..core.report import printable
+from ..core.report import Report, printable
 from ..core.requirements import MEDIA, MODELS
 from ..core.settings.request import Request
 from .common import (
@@ -46,7 +47,7 @@ class Sampler(io.ComfyNode):
             ],
             outputs=[
                 io.Image.Output(display_name="images", tooltip="Pictures, or each clip's frames in turn."),
-                io.Latent.Output(display_name="latent", tooltip="For the stock VAE Decode."),
+                io.Latent.Output(display_name="latent", tooltip="For Decode Latent, or the stock VAE Decode."),
                 report_output(),
             ],
         )
@@ -59,6 +60,46 @@ class Sampler(io.ComfyNode):
         with device_job(*MEDIA, *MODELS) as (device, bar):
             from ..core.sample.sampler import sample
 
-            result = sample(model, request, device, profiles=folders.profiles(), progress=bar)
+            with keeping_latent(request.seed):
+                result = sample(model, request, device, profiles=folders.profiles(), progress=bar)
         report = printable(result.describe())
         return io.NodeOutput(result.pixels.flatten(0, 1), {"samples": result.latent}, report, ui=shown(report))
+
+
+class DecodeLatent(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="FramekilnDecodeLatent",
+            display_name="Decode Latent (Framekiln)",
+            category=CATEGORY,
+            description="Decodes a latent with the model's VAE, such as one that a sampler kept when decoding failed.",
+            inputs=[
+                model_input(),
+                io.Latent.Input("latent", tooltip="From Sampler, or from the stock Load Latent."),
+                *vae_inputs(),
+            ],
+            outputs=[
+                io.Image.Output(display_name="images", tooltip="Pictures, or each clip's frames in turn."),
+                report_output(),
+            ],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, latent: Any, **inputs: Any) -> io.NodeOutput:
+        require_family(model, "VAE Decode")
+        options, report = take_vae_options(inputs), Report()
+        with device_job(*MODELS) as (device, bar):
+            from ..core.sample.decoding import decode_all, from_raw
+
+            pixels = decode_all(model, from_raw(model, latent["samples"], "The latent"), options, device, report, bar)
+        images = pixels.flatten(0, 1)
+        text = printable("\n".join([f"{len(images)} images of {images.shape[2]}x{images.shape[1]}", *report.lines()]))
+        return io.NodeOutput(images, text, ui=shown(text))
+
+
+def keeping_latent(seed: int) -> AbstractContextManager[None]:
+    from ..core.sample.keeping import keeping
+
+    remedy = "press R to refresh, choose it in Load Latent, which lists the input folder, and connect Decode Latent"
+    return keeping(f"framekiln-seed-{seed}", f"{remedy} (Framekiln)", *folders.kept_latents())

@@ -15,6 +15,7 @@ from .host import folders
 from .host.display import from_tensor, shown, to_tensor
 from .host.job import device_job, job
 from .models import require_family
+from .sampling import keeping_latent
 
 KilnCamera = io.Custom("KILN_CAMERA")
 
@@ -106,7 +107,8 @@ class WorldSampler(io.ComfyNode):
                 done += len(frames)
                 bar.preview(to_image(frames[-1]))
 
-            result = walk(plan, take, profiles=folders.profiles(), progress=bar)
+            with keeping_latent(request.seed):
+                result = walk(plan, take, profiles=folders.profiles(), progress=bar)
         report = printable(result.describe())
         return io.NodeOutput(video, report, ui=shown(report))
 

@@ -8,11 +8,13 @@ import torch
 
 from ..data.sound import load_sound
 from ..data.types import Dataset, Item
-from ..errors import KilnError
+from ..errors import KilnError, is_out_of_memory
 from ..paths import ANYWHERE, Roots
 from ..progress import Progress, silent
 from ..report import Report
+from ..retrying import release_memory
 from ..settings.cache import CacheSettings
+from ..settings.model import smaller_tiles
 from ..threads import prefetched
 from .encoders import Encoders, Tensors
 from .foreign import import_entries
@@ -20,6 +22,7 @@ from .index import Cache, index
 from .pending import PendingEntry, missing
 from .pixels import given_pictures, item_pixels, mask_entry
 from .store import KINDS, Store
+from .tiles import remember_tile
 
 SILENT = {"silent": torch.ones(1)}
 """The sound entry of a clip that has none."""
@@ -43,18 +46,28 @@ def build_cache(
     encoders.check(settings.kinds)
     for kind in KINDS:
         roots.check(folder / kind)
-    cache = index(encoders, dataset, Store(folder), settings)
-    pending = [entry for entry in missing(cache, progress) if int(entry.key[-8:], 16) % share[1] == share[0]]
-    imported: set[str] = set()
-    notes: list[str] = []
-    if settings.import_foreign:
-        imported, notes = import_entries(encoders, cache, pending, roots, progress)
-    todo = {kind: [entry for entry in pending if entry.kind == kind and entry.key not in imported] for kind in KINDS}
-
     report = Report()
-    _encode_texts(encoders, cache, todo["text"], progress, report)
-    _encode_pixels(encoders, cache, todo["latents"], progress, report)
-    _encode_pixels(encoders, cache, todo["start"], progress, report)
+    imported: set[str] = set()
+    encoded: set[str] = set()
+    notes: list[str] = []
+    cache = index(encoders, dataset, Store(folder), settings)
+    while True:  # Until the tile is small enough.
+        tiled = encoders if cache.tile == encoders.tile else encoders.with_tile(cache.tile)
+        pending = [entry for entry in missing(cache, progress) if int(entry.key[-8:], 16) % share[1] == share[0]]
+        if settings.import_foreign:
+            keys, notes = import_entries(tiled, cache, pending, roots, progress)
+            imported |= keys
+        todo = {kind: [each for each in pending if each.kind == kind and each.key not in imported] for kind in KINDS}
+        encoded |= {entry.key for entry in pending} - imported
+        _encode_texts(tiled, cache, todo["text"], progress, report)
+        if (tile := _encode_latents(tiled, cache, todo["latents"], progress, report)) is None:
+            break
+        assert cache.tile_file
+        remember_tile(cache.tile_file, tile)
+        release_memory()
+        cache = index(encoders, dataset, cache.store, settings)
+
+    _encode_pixels(tiled, cache, todo["start"], progress, report)
     _encode_sounds(encoders, cache, todo["sound"], progress, report)
     for done, entry in enumerate(todo["mask"]):
         progress("Reading masks", done, len(todo["mask"]))
@@ -65,8 +78,8 @@ def build_cache(
         notes.append(f"Pruned {files} unused files ({size / 1e6:,.1f} MB).")
     if share[1] == 1:
         notes += _silent_clips(cache)
-    encoded = {entry.key for entry in pending} - imported
-    return _counted(replace(cache, notes=(*_long_captions(dataset), *notes, *report.lines())), encoded, imported)
+    notes = [*_long_captions(dataset), *cache.notes, *notes, *report.lines()]
+    return _counted(replace(cache, notes=tuple(notes)), encoded, imported)
 
 
 def _long_captions(dataset: Dataset) -> list[str]:
@@ -97,6 +110,24 @@ def _encode_texts(
                     raise
                 raise KilnError(f"The caption of {entry.item.path} cannot be used. {error}") from error
             _store(cache, entry, tensors, "text encoder")
+
+
+def _encode_latents(
+    encoders: Encoders, cache: Cache, pending: list[PendingEntry], progress: Progress, report: Report
+) -> int | None:
+    """None when they are stored, or else the smaller tile that they need."""
+    shapes = {(entry.item.frames, *entry.item.bucket[::-1]) for entry in pending if entry.item}
+    if smaller := {encoders.fitting_tile(*shape) for shape in shapes} - {encoders.tile}:
+        return min(smaller)
+    try:
+        _encode_pixels(encoders, cache, pending, progress, report)
+    except (MemoryError, RuntimeError) as error:
+        tiles = smaller_tiles(encoders.tile, max((max(shape[1:]) for shape in shapes), default=0))
+        if not (tiles and is_out_of_memory(error)):
+            raise
+        report.note("Encoding ran out of memory, and was begun again in smaller tiles.")
+        return tiles[0]
+    return None
 
 
 def _encode_pixels(

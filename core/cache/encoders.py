@@ -61,6 +61,11 @@ class Encoders(Protocol):
     def tile(self) -> int:
         """The side in pixels above which a picture is encoded in tiles, or 0."""
 
+    def fitting_tile(self, frames: int, height: int, width: int) -> int:
+        """`tile`, or a smaller one if such pixels are known not to fit the device with that."""
+
+    def with_tile(self, tile: int) -> "Encoders": ...
+
     def check(self, kinds: Collection[str]) -> None:
         """Raise now for anything that would stop these kinds from being encoded."""
 
@@ -77,9 +82,12 @@ class Encoders(Protocol):
 
     def foreign_cache(self, roots: Roots) -> "ForeignCache | None": ...
 
-    def encoder(self, kind: str, progress: Progress, report: Report) -> AbstractContextManager[Encode]: ...
+    def encoder(self, kind: str, progress: Progress, report: Report) -> AbstractContextManager[Encode]:
+        """A latent is made with `tile` and no other, as its key names that. It may run out of memory."""
 
-    def decoder(self, progress: Progress) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
+    def decoder(
+        self, progress: Progress, report: Report | None = None
+    ) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
         """From a cached latent to [frames, height, width, 3] in 0..1."""
 
 

@@ -3,8 +3,9 @@
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from ..data.pixels import mask_key, pixel_key, reference_items
 from ..data.sound import sound_key
@@ -13,6 +14,7 @@ from ..settings.cache import CacheSettings
 from ..settings.dataset import MediaSpec
 from .encoders import Encoders
 from .store import Store, key_for
+from .tiles import remembered_tile, tile_file
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class Cache:
     reused: dict[str, int] = field(default_factory=dict)
     """Counts of dataset items, under "latents" and "text"."""
     notes: tuple[str, ...] = ()
+    tile: int = 0
+    """The VAE tile that its keys name."""
+    tile_file: Path | None = None
+    """Where a tile is kept that had to be smaller than the one asked for."""
 
     def needed(self) -> Iterator[str]:
         yield self.empty_text
@@ -87,9 +93,22 @@ class Cache:
 def index(encoders: Encoders, dataset: Dataset, store: Store, settings: CacheSettings) -> Cache:
     """Loads no weights."""
     identity = functools.cache(encoders.identity)
-    media, tile = encoders.media, encoders.tile
-    entries = tuple(_entry(item, identity, media, tile, settings.start_frames) for item in dataset.items)
-    return Cache(store, dataset, settings, entries, key_for("text", "", identity("text")))
+    media = encoders.media
+
+    def entries(tile: int) -> tuple[CacheEntry, ...]:
+        return tuple(_entry(item, identity, media, tile, settings.start_frames) for item in dataset.items)
+
+    asked = entries(encoders.tile)
+    file = tile_file(store.folder, (key for entry in asked for key in entry.latents))
+    empty_text = key_for("text", "", identity("text"))
+    cache = Cache(store, dataset, settings, asked, empty_text, tile=encoders.tile, tile_file=file)
+    if not (tile := remembered_tile(file)):
+        return cache
+    note = (
+        f"Latents are encoded in VAE tiles of {tile} px to fit the memory, which changes their values slightly. "
+        f"Later builds keep that tile, so that runs can resume: to try the one asked for again, delete {file}."
+    )
+    return replace(cache, entries=entries(tile), tile=tile, notes=(note,))
 
 
 def _entry(item: Item, identity: Callable[[str], object], media: MediaSpec, tile: int, start: bool) -> CacheEntry:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from ..model import vae
 from ..model.base import Loaded, compact
 from ..model.memory import with_room_for_text
 from ..model.model import Model
+from ..model.vae_fit import fitting_tile
 from ..paths import Roots
 from ..progress import Progress
 from ..report import Report
@@ -39,6 +40,12 @@ class FamilyEncoders:
     @property
     def tile(self) -> int:
         return vae.resolved(self.model, self.options).tile or 0
+
+    def fitting_tile(self, frames: int, height: int, width: int) -> int:
+        return fitting_tile(self.model, self.options, (frames, height, width), self.device, encoding=True)
+
+    def with_tile(self, tile: int) -> "FamilyEncoders":
+        return replace(self, options=replace(self.options, tile=tile))
 
     def check(self, kinds: Collection[str]) -> None:
         self.model.family.require_training()
@@ -80,17 +87,17 @@ class FamilyEncoders:
         precision = "auto" if kind == "text" else self.options.precision
         entries: dict[str, Callable[..., Tensors]] = {
             "text": self._text_entry,
-            "latents": self._latent_entry,
-            "start": self._start_entry,
+            "latents": partial(self._latent_entry, report),
+            "start": partial(self._start_entry, report),
         }
         roles = self._roles(kind)
         with model.use(roles, self.device, progress, precision=precision, keep=False, report=report) as loaded:
             yield partial(entries[kind], loaded)
 
     @contextmanager
-    def decoder(self, progress: Progress) -> Iterator[Callable[[Tensor], Tensor]]:
+    def decoder(self, progress: Progress, report: Report | None = None) -> Iterator[Callable[[Tensor], Tensor]]:
         with self.model.use(["vae"], self.device, progress, precision=self.options.precision, keep=False) as loaded:
-            yield lambda latent: vae.decode(self.model, loaded, latent[None], self.options)
+            yield lambda latent: vae.decode(self.model, loaded, latent[None], self.options, report=report)
 
     def _roles(self, kind: str) -> tuple[str, ...]:
         family = self.model.family
@@ -99,13 +106,13 @@ class FamilyEncoders:
     def _text_entry(self, loaded: Loaded, text: str) -> Tensors:
         return compact(self.model.family.encode_text(loaded, text))
 
-    def _latent_entry(self, loaded: Loaded, pixels: Tensor) -> Tensors:
+    def _latent_entry(self, report: Report, loaded: Loaded, pixels: Tensor) -> Tensors:
         """A 16-bit VAE's latent is kept in fp16, which holds more digits than it computed."""
-        latent = vae.encode(self.model, loaded, vae.to_signed(pixels), self.options)[0]
+        latent = vae.encode(self.model, loaded, vae.to_signed(pixels), self.options, report, keep_tile=True)[0]
         return {"latent": latent if loaded.dtype == torch.float32 else latent.half()}
 
-    def _start_entry(self, loaded: Loaded, given: Given) -> Tensors:
+    def _start_entry(self, report: Report, loaded: Loaded, given: Given) -> Tensors:
         """The latent keeps its precision, like any other."""
         assert given.start is not None
-        tensors = vae.encode_start(self.model, loaded, vae.to_signed(given.start), self.options)
+        tensors = vae.encode_start(self.model, loaded, vae.to_signed(given.start), self.options, report, keep_tile=True)
         return compact(tensors) | {"start_latent": tensors["start_latent"]}

@@ -35,5 +35,5 @@ def encode_conditions(
         assert request.width and request.height
         frame = torch.from_numpy(np.array(fit(request.start_image, (request.width, request.height))))
         with model.use(model.family.start_roles, device, progress, precision=request.vae.precision) as loaded:
-            start = vae.encode_start(model, loaded, vae.to_signed(frame[None]), request.vae)
+            start = vae.encode_start(model, loaded, vae.to_signed(frame[None]), request.vae, report)
     return [condition | start for condition in conditions]

@@ -15,15 +15,20 @@ from ..settings.request import Request
 def save_all(pixels: Tensor, folder: Path, model: Model, request: Request) -> list[Path]:
     """A PNG or an MP4 for each of [batch, frames, height, width, 3], under names that are not yet taken."""
     sweep_partials(folder)
-    files = []
-    for row, frames in enumerate(pixels):
-        files.append(unused_name(folder, f"seed-{request.seed}", ".png" if len(frames) == 1 else ".mp4"))
-        parameters = _parameters(model, request.filled(model.defaults), row)
-        if len(frames) == 1:
-            save_png(files[-1], to_image(frames[0]), parameters)
-        else:
-            write_mp4(files[-1], frames.mul(255).round().byte().numpy(), model.defaults.fps, parameters)
-    return files
+    request = request.filled(model.defaults)
+    return [
+        save_frames(frames, folder, f"seed-{request.seed}", model.defaults.fps, _parameters(model, request, row))
+        for row, frames in enumerate(pixels)
+    ]
+
+
+def save_frames(frames: Tensor, folder: Path, stem: str, fps: int, parameters: str = "") -> Path:
+    file = unused_name(folder, stem, ".png" if len(frames) == 1 else ".mp4")
+    if len(frames) == 1:
+        save_png(file, to_image(frames[0]), parameters)
+    else:
+        write_mp4(file, frames.mul(255).round().byte().numpy(), fps, parameters)
+    return file
 
 
 def _parameters(model: Model, request: Request, row: int) -> str:

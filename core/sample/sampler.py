@@ -22,7 +22,9 @@ from ..report import Report
 from ..settings.request import Request
 from ..weights.lora import report_loras
 from .conditions import encode_conditions
+from .decoding import decode_all
 from .guidance import branches, second_denoiser
+from .keeping import holding
 from .solvers import SOLVERS
 
 
@@ -47,7 +49,10 @@ class Result:
 def sample(
     model: Model, request: Request, device: torch.device, *, profiles: Path | None = None, progress: Progress = silent
 ) -> Result:
-    """`profiles` is the folder of step-cache profiles. Without one, nothing is looked up or saved."""
+    """`profiles` is the folder of step-cache profiles. Without one, nothing is looked up or saved.
+
+    If decoding fails, the error is an `UndecodedError`, which holds the latent.
+    """
     request = request.filled(model.defaults)
     family = model.family
     report = Report()
@@ -83,19 +88,15 @@ def sample(
             family.denoiser(loaded, report), conditions, noise.to(device), request, cache, progress, second
         ).cpu()
         seconds = time.perf_counter() - began
-    _require_finite(
-        latent, f"The diffusion model {model.name}", "set its precision to fp32, or lower the LoRA strength"
-    )
-    cache.finish()
-
-    with model.use(["vae"], device, progress, precision=request.vae.precision, report=report) as loaded:
-        clips = []
-        for done, row in enumerate(latent.split(1)):
-            progress("Decoding", done, len(latent))
-            clips.append(vae.decode(model, loaded, row, request.vae, partial(progress, "Decoding", done, len(latent))))
-    pixels = torch.stack(clips)
-    _require_finite(pixels, "The VAE", "set the VAE's precision to fp32")
-    return Result(pixels, model.to_raw(latent), len(sigmas) - 1, cache.computed_steps, seconds, report)
+    if not latent.isfinite().all():
+        raise KilnError(
+            f"The diffusion model {model.name} gave NaN or infinite values, so nothing was saved: "
+            "set its precision to fp32, or lower the LoRA strength."
+        )
+    with holding(raw := model.to_raw(latent)):
+        cache.finish()
+        pixels = decode_all(model, latent, request.vae, device, report, progress)
+    return Result(pixels, raw, len(sigmas) - 1, cache.computed_steps, seconds, report)
 
 
 def profile_file(model: Model, folder: Path) -> ProfileFile:
@@ -135,8 +136,3 @@ def _check(model: Model, request: Request) -> None:
         raise KilnError(f"{family.title} takes no start image: leave it out.")
     start_roles = family.start_roles if request.start_image is not None else ()
     model.check([*family.denoiser_roles, *family.text_roles, "vae", *start_roles])
-
-
-def _require_finite(values: Tensor, maker: str, remedy: str) -> None:
-    if not values.isfinite().all():
-        raise KilnError(f"{maker} gave NaN or infinite values, so nothing was saved: {remedy}.")

@@ -9,6 +9,7 @@ PRECISIONS = ("auto", "bf16", "fp32")
 VAE_PRECISIONS = ("auto", "bf16", "fp16", "fp32")
 MIN_TILE = 64
 MAX_TILE = 16384
+SMALLER_TILES = (1024, 512, 256, 192, 128)
 TINY_MODELS = ("tiny-anima", "tiny-hunyuan15", "tiny-sana-wm")
 
 
@@ -53,13 +54,22 @@ class VaeOptions:
         public="vae_tile",
     )
     patch_convolutions: bool = setting(
-        False, "Convolve a few frames at a time: lossless, and less memory.", public="vae_patch_conv"
+        False,
+        "HunyuanVideo: take four frames at a time, not eight or more. Lossless, and saves a little memory in tiles.",
+        public="vae_patch_conv",
     )
     cudnn: bool = setting(
-        True, "Turn off if the VAE is very slow or runs out of memory on your card.", public="vae_cudnn"
+        True,
+        "On AMD cards, turn off if the VAE is very slow. On NVIDIA, leave it on: off takes far more memory.",
+        public="vae_cudnn",
     )
 
     def __post_init__(self) -> None:
         if self.tile:
             within("VAE tile size, unless 0,", self.tile, MIN_TILE, MAX_TILE)
         check(self)
+
+
+def smaller_tiles(tile: int | None, side: int) -> list[int]:
+    """Those that would cut a picture whose longer side is `side` finer than `tile` does, from the largest down."""
+    return [smaller for smaller in SMALLER_TILES if smaller < min(tile or side, side)]

@@ -1,10 +1,9 @@
 """From a planned walk to its frames, which are handed over as they come."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import torch
@@ -12,20 +11,17 @@ from torch import Tensor
 
 from ..accel.step_cache.run import StepCacheRun
 from ..devices import dtype_name
-from ..errors import KilnError
 from ..families.sana_wm.bidirectional import Bidirectional
-from ..families.sana_wm.decoding import decode_chunks
 from ..families.sana_wm.refiner import refine
 from ..families.sana_wm.shot import Shot
 from ..families.sana_wm.start import encode_start
 from ..families.sana_wm.streaming import TIMESTEPS, stream
-from ..model import vae
 from ..model.base import Loaded
 from ..progress import Progress, silent
 from ..report import Report
 from ..sample.sampler import profile_file
-from ..settings.model import VaeOptions
 from ..settings.sana_wm import FPS, chunks
+from .decoding import WalkDecoder
 from .plan import WorldPlan
 from .text import encode_for_refiner, encode_prompts
 
@@ -63,26 +59,22 @@ def walk(
     with plan.model.use(["vae"], plan.device, progress, report=plan.report) as loaded:
         shot = Shot(settings, plan.camera, encode_start(loaded, plan.picture, settings), *prompts)
 
-    def hand_over(frames: Tensor) -> None:
-        if frames.isnan().any():
-            raise KilnError("The VAE gave NaN or infinite values: use fp32 precision, or download it again.")
-        take(frames)
-
+    decoder = WalkDecoder(plan, take, progress)
     if settings.streaming:
-        _stream(plan, shot, refiner_prompt, hand_over, progress)
+        _stream(plan, shot, refiner_prompt, decoder, progress)
         steps = computed = len(chunks(shot.latent_frames)) * (len(TIMESTEPS) - 1)
     else:
         latent, computed = _denoise(plan, shot, profiles, progress)
         if refiner_prompt is not None:
             with plan.model.use(["refiner"], plan.device, progress, report=plan.report) as loaded:
                 (latent,) = refine(loaded, [latent], refiner_prompt, settings.seed, plan.report, progress)
-        _decode(plan, latent, hand_over, progress)
+        decoder.decode(latent)
         steps = settings.steps
     return WorldResult(shot.frames, steps, computed, time.perf_counter() - began, plan.report)
 
 
 def _stream(
-    plan: WorldPlan, shot: Shot, refiner_prompt: Tensor | None, take: Callable[[Tensor], None], progress: Progress
+    plan: WorldPlan, shot: Shot, refiner_prompt: Tensor | None, decoder: WalkDecoder, progress: Progress
 ) -> None:
     position = (0, 1)
 
@@ -94,7 +86,8 @@ def _stream(
 
     with plan.model.use([*plan.workload.denoisers, "vae"], plan.device, progress, report=plan.report) as loaded:
         _report_dit(plan, loaded)
-        _drain(stream(loaded, shot, plan.report, steady, refiner_prompt), take)
+        decoder.drain(stream(loaded, shot, plan.report, steady, refiner_prompt, decoder.live))
+    decoder.finish()
 
 
 def _denoise(plan: WorldPlan, shot: Shot, profiles: Path | None, progress: Progress) -> tuple[Tensor, int]:
@@ -115,33 +108,6 @@ def _denoise(plan: WorldPlan, shot: Shot, profiles: Path | None, progress: Progr
         latent = run.run(progress, velocity)
     cache.finish()
     return latent, cache.computed_steps
-
-
-def _decode(plan: WorldPlan, latent: Tensor, take: Callable[[Tensor], None], progress: Progress) -> None:
-    workload = plan.workload
-    report = plan.report
-    spans = chunks(latent.shape[2])
-    with plan.model.use(["vae"], plan.device, progress, report=report) as loaded:
-        if workload.causal(plan.model):
-            done = count()
-            pieces = (latent[:, :, span.start : span.stop] for span in spans)
-            _drain(
-                decode_chunks(loaded, pieces, report, lambda *_: progress("Decoding", next(done), spans[-1].stop)), take
-            )
-            return
-        report.not_engaged["causal decode"] = "this VAE's decoder looks ahead, so it takes all frames at once"
-        if 0 < workload.vae_tile < max(workload.settings.width, workload.settings.height):
-            report.engaged["VAE tiles"] = f"{workload.vae_tile} px (changes values slightly)"
-        options = VaeOptions(tile=workload.vae_tile)
-        frames = vae.decode(plan.model, loaded, latent, options, partial(progress, "Decoding", 0, 1))
-    for piece in frames.split(workload.settings.period):
-        take(piece)
-
-
-def _drain(source: Iterator[Tensor], take: Callable[[Tensor], None]) -> None:
-    for frames in source:
-        take(frames)
-        del frames  # Or it would stay in memory while the next chunk is made.
 
 
 def _report_dit(plan: WorldPlan, loaded: Loaded) -> None:

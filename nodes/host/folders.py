@@ -92,6 +92,11 @@ def profiles() -> Path:
     return Path(folder_paths.get_output_directory(), "framekiln", "profiles")
 
 
+def kept_latents() -> list[Path]:
+    """The stock Load Latent lists what lies in the first. The second is for when that cannot be written."""
+    return [Path(folder_paths.get_input_directory()), Path(folder_paths.get_output_directory(), "latents")]
+
+
 def runs() -> Path:
     """The stock LoRA loaders list what lies here."""
     return Path(folder_paths.get_output_directory(), "loras")

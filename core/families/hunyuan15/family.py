@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,15 @@ import torch
 from torch import Tensor
 
 from ...model.base import Family, Footprint, Loaded, Tensors
+from ...model.vae_memory import VaeWork
 from ...settings.model import Defaults, VaeOptions
 from ...weights.checkpoint import read_config
 from ...weights.spec import NetworkSpec
 from ..shared import TYPICAL_PROMPT, check_statistic, check_widths, embeddable
-from . import prompt, vision
+from . import along_time, prompt, vision
 from .denoiser import Hunyuan15Denoiser
 from .musubi_cache import MusubiCache
 from .parts import PARTS
-from .vae_layers import patched_convolutions
 
 _VISION_TOKENS = 729
 _TOKENIZERS = {"tokenizer": "qwen25_tokenizer"}
@@ -91,14 +90,13 @@ class Hunyuan15(Family):
         return tensors
 
     def encode_pixels(self, loaded: Loaded, pixels: Tensor, options: VaeOptions) -> Tensor:
-        vae = loaded.nets["vae"]
-        with patched_convolutions(vae) if options.patch_convolutions else nullcontext():
-            return vae.encoder(pixels).chunk(2, dim=1)[0]
+        return along_time.encode(loaded.nets["vae"].encoder, pixels, options.patch_convolutions)
 
     def decode_pixels(self, loaded: Loaded, raw: Tensor, options: VaeOptions) -> Tensor:
-        vae = loaded.nets["vae"]
-        with patched_convolutions(vae) if options.patch_convolutions else nullcontext():
-            return vae.decoder(raw)
+        return along_time.decode(loaded.nets["vae"].decoder, raw, options.patch_convolutions)
+
+    def vae_values(self, vae: NetworkSpec, work: VaeWork) -> int:
+        return along_time.values_at_work(vae.skeleton, work)
 
     @torch.no_grad()
     def encode_start(self, loaded: Loaded, frame: Tensor, latent: Tensor) -> Tensors:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...model.base import Loaded
+from ...model.convolutions import convolving
 from ...progress import Progress, silent
 from ...report import Report
 from .latents import to_raw
@@ -36,7 +37,7 @@ class CausalDecoder:
 
     @torch.no_grad()
     def __call__(self, raw: Tensor) -> Tensor:
-        with ExitStack() as hooks:
+        with convolving(self._decoder, raw.device, raw.dtype), ExitStack() as hooks:
             if self._tails:
                 self._spare_a_frame(hooks)
             for convolution in self._convolutions:
@@ -57,6 +58,14 @@ class CausalDecoder:
         if convolution in self._tails:
             padded[:, :, :reach] = self._tails[convolution]
         self._tails[convolution] = padded[:, :, padded.shape[2] - reach :].clone()
+
+
+def decode_whole(vae: Any, raw: Tensor) -> Tensor:
+    """A raw latent to pixels, not yet clamped. A causal decoder's leave the device as they come."""
+    if not vae.config.decoder_causal:
+        return vae.decoder(raw)
+    decoder = CausalDecoder(vae.decoder)
+    return torch.cat([decoder(piece).cpu() for piece in raw.split(1, dim=2)], dim=2)
 
 
 def decode_chunks(

@@ -10,12 +10,14 @@ from torch import Tensor
 from ...errors import KilnError
 from ...model.base import Family, Footprint, Loaded, Tensors
 from ...model.tokenizers import TokenizerFolder
+from ...model.vae_memory import VaeWork
 from ...progress import Progress
 from ...settings.model import Defaults, VaeOptions
-from ...settings.sana_wm import CELL, FPS, WorldSettings, latent_frames
+from ...settings.sana_wm import CELL, FPS, STRIDE, WorldSettings, latent_frames
 from ...weights.spec import NetworkSpec
 from . import latents
-from .footprint import dit_footprint
+from .decoding import decode_whole
+from .footprint import decoder_at_work, decoder_state, dit_footprint
 from .parts import folders
 from .parts.dit import DIFFUSERS_CLASS
 from .parts.roles import PARTS, REFINER_ROLES, REFINER_TEXT_ROLES, check_fit
@@ -71,7 +73,14 @@ class SanaWm(Family):
         return latents.encode(loaded.nets["vae"], pixels)
 
     def decode_pixels(self, loaded: Loaded, raw: Tensor, options: VaeOptions) -> Tensor:
-        return loaded.nets["vae"].decoder(raw)
+        return decode_whole(loaded.nets["vae"], raw)
+
+    def vae_values(self, vae: NetworkSpec, work: VaeWork) -> int:
+        """Of decoding. All that is ever encoded is one picture."""
+        cells = work.area // CELL**2
+        if not vae.settings.decoder_causal:
+            return decoder_at_work(vae, cells, work.frames, 1)
+        return decoder_state(vae, cells, 1) + decoder_at_work(vae, cells, STRIDE, 1)
 
     def latent_statistics(self, vae: NetworkSpec) -> tuple[Tensor, Tensor]:
         return latents.statistics(vae.skeleton)

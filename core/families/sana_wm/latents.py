@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...errors import KilnError
+from ...model.convolutions import convolving
 
 
 def statistics(vae: Any) -> tuple[Tensor, Tensor]:
@@ -15,7 +16,8 @@ def statistics(vae: Any) -> tuple[Tensor, Tensor]:
 
 def encode(vae: Any, pixels: Tensor) -> Tensor:
     """The mean of the raw latent's distribution."""
-    return vae.encoder(pixels).chunk(2, dim=1)[0]
+    with convolving(vae.encoder, pixels.device, pixels.dtype):
+        return vae.encoder(pixels).chunk(2, dim=1)[0]
 
 
 def to_model_space(vae: Any, raw: Tensor) -> Tensor:

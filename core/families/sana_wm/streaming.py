@@ -69,13 +69,18 @@ def stream_latents(loaded: Loaded, shot: Shot, report: Report, progress: Progres
 
 
 def stream(
-    loaded: Loaded, shot: Shot, report: Report, progress: Progress = silent, refiner_prompt: Tensor | None = None
+    loaded: Loaded,
+    shot: Shot,
+    report: Report,
+    progress: Progress = silent,
+    refiner_prompt: Tensor | None = None,
+    decode: Callable[..., Iterator[Tensor]] = decode_chunks,
 ) -> Iterator[Tensor]:
     """Frames as they come, 25 and then 24 at a time, as [frames, height, width, 3] in 0..1 on the CPU.
 
-    Needs "dit" and "vae", and "refiner" if there is a prompt for it.
+    Needs "dit" and "vae", and "refiner" if there is a prompt for it. `decode` is called as `decode_chunks` is.
     """
     latents = stream_latents(loaded, shot, report, progress)
     if refiner_prompt is not None:
         latents = refine(loaded, latents, refiner_prompt, shot.settings.seed, report, progress)
-    return decode_chunks(loaded, latents, report, progress)
+    return decode(loaded, latents, report, progress)

@@ -1,10 +1,10 @@
 """`Encoders` over the user's CLIP and VAE. The host loads and offloads them as it does in any workflow."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,9 +13,11 @@ from torch.nn import functional
 from ....core.cache.encoders import Encode, Given, Shape, Tensors
 from ....core.errors import KilnError
 from ....core.media.types import Sound
+from ....core.patching import patched
 from ....core.paths import Roots
 from ....core.progress import Progress
 from ....core.report import Report
+from ....core.retrying import first_that_fits, with_smaller_tiles
 from ....core.settings.dataset import MediaSpec
 from ....core.settings.model import VaeOptions
 from . import conditioning
@@ -44,6 +46,13 @@ class StockEncoders:
     @property
     def tile(self) -> int:
         return self.options.tile or 0
+
+    def fitting_tile(self, frames: int, height: int, width: int) -> int:
+        """The host makes room by moving its models, so only a try can tell."""
+        return self.tile
+
+    def with_tile(self, tile: int) -> "StockEncoders":
+        return replace(self, options=replace(self.options, tile=tile))
 
     def check(self, kinds: Collection[str]) -> None:
         stock, clip = self.stock, self.stock.clip
@@ -108,8 +117,8 @@ class StockEncoders:
         yield entries[kind]
 
     @contextmanager
-    def decoder(self, progress: Progress) -> Iterator[Callable[[Tensor], Tensor]]:
-        yield lambda latent: self.decode(self.stock.host_latent(latent[None].float()))
+    def decoder(self, progress: Progress, report: Report | None = None) -> Iterator[Callable[[Tensor], Tensor]]:
+        yield lambda latent: self.decode(self.stock.host_latent(latent[None].float()), report)
 
     @torch.inference_mode()
     def prompt(self, text: str) -> list[Any]:
@@ -129,15 +138,19 @@ class StockEncoders:
         return Sound(samples.numpy(), int(getattr(vae, "audio_sample_rate_output", vae.audio_sample_rate)))
 
     @torch.inference_mode()
-    def decode(self, latent: Tensor) -> Tensor:
-        """One row, to [frames, height, width, 3]."""
-        vae = self.stock.vae
-        cells = self.tile // self.stock.cell
-        if cells and max(latent.shape[-2:]) > cells:
-            pixels = vae.decode_tiled(latent, tile_x=cells, tile_y=cells, overlap=cells // _TILE_OVERLAP)
-        else:
-            pixels = vae.decode(latent)
-        return pixels.flatten(0, -4)[..., :3].float().cpu()
+    def decode(self, latent: Tensor, report: Report | None = None) -> Tensor:
+        """One row, to [frames, height, width, 3]. If memory runs out, in smaller tiles."""
+        vae, cell = self.stock.vae, self.stock.cell
+
+        def attempt(options: VaeOptions) -> Tensor:
+            cells = (options.tile or 0) // cell
+            if cells and max(latent.shape[-2:]) > cells:
+                return vae.decode_tiled(latent, tile_x=cells, tile_y=cells, overlap=cells // _TILE_OVERLAP)
+            with _in_one_piece(vae, "decode"):
+                return vae.decode(latent)
+
+        tries = [self.options, *with_smaller_tiles(self.options, cell * max(latent.shape[-2:]))]
+        return first_that_fits(attempt, tries, "Decoding", report or Report()).flatten(0, -4)[..., :3].float().cpu()
 
     def _text_entry(self, caption: str, given: Given | None = None) -> Tensors:
         if self._reads_escapes:  # In a caption, brackets are text and no emphasis.
@@ -178,9 +191,19 @@ class StockEncoders:
         if self.tile and max(height, width) > self.tile:
             latent = vae.encode_tiled(picture, tile_x=self.tile, tile_y=self.tile, overlap=self.tile // _TILE_OVERLAP)
         else:
-            latent = vae.encode(picture)
+            with _in_one_piece(vae, "encode"):
+                latent = vae.encode(picture)
         latent = latent[0].cpu() if latent.ndim == 5 else latent[0, :, None].cpu()
         return {"latent": latent.float() if vae.vae_dtype == torch.float32 else latent.half()}
+
+
+def _in_one_piece(vae: Any, verb: str) -> AbstractContextManager[None]:
+    """Short of memory, the host turns to tiles of its own, which neither our report nor a cache key would show."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise torch.OutOfMemoryError(f"The VAE ran out of memory, and could not {verb} in one piece.")
+
+    return patched(vae, **dict.fromkeys([f"{verb}_tiled_", f"{verb}_tiled_3d", f"_{verb}_tiled_owned"], refuse))
 
 
 def _given_frames(latent: Any) -> Tensors:

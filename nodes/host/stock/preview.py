@@ -12,6 +12,7 @@ from PIL.Image import Image
 
 from ....core.cache.encoders import Given
 from ....core.progress import Progress
+from ....core.report import Report
 from ....core.settings.request import Request
 from ....core.train.trainable import Sampled
 from .encoders import StockEncoders
@@ -43,7 +44,12 @@ def _pixels(picture: Image) -> torch.Tensor:
 
 @torch.inference_mode()
 def sample(
-    stock: StockModel, encoders: StockEncoders, request: Request, encoded: Encoded, progress: Progress
+    stock: StockModel,
+    encoders: StockEncoders,
+    request: Request,
+    encoded: Encoded,
+    progress: Progress,
+    report: Report | None = None,
 ) -> Sampled:
     assert request.frames and request.height and request.width and request.steps
     steps, scheduler = request.steps, stock.recipe.preview_scheduler
@@ -76,7 +82,7 @@ def sample(
             comfy.model_management.unload_model_and_clones(patcher)
     picture, *sound = latent.unbind() if latent.is_nested else [latent]
     heard = sound and stock.audio_vae and request.frames > 1
-    return Sampled(encoders.decode(picture), encoders.decode_sound(sound[0]) if heard else None)
+    return Sampled(encoders.decode(picture, report), encoders.decode_sound(sound[0]) if heard else None)
 
 
 def _stages(stock: StockModel, steps: int) -> list[tuple[Any, int, int]]:
