@@ -42,7 +42,8 @@ class FamilyEncoders:
         return vae.resolved(self.model, self.options).tile or 0
 
     def fitting_tile(self, frames: int, height: int, width: int) -> int:
-        return fitting_tile(self.model, self.options, (frames, height, width), self.device, encoding=True)
+        options = replace(self.options, precision=self._precision)
+        return fitting_tile(self.model, options, (frames, height, width), self.device, encoding=True)
 
     def with_tile(self, tile: int) -> "FamilyEncoders":
         return replace(self, options=replace(self.options, tile=tile))
@@ -59,7 +60,7 @@ class FamilyEncoders:
         roles = self._roles(kind)
         if kind == "start":  # Its key also holds the latent's, and with it the precision.
             return self.model.identity(roles)
-        precision = self.options.precision if kind == "latents" else "auto"
+        precision = self._precision if kind == "latents" else "auto"
         return self.model.identity(roles), self.model.arithmetic(roles, self.device, precision)
 
     def latent_shape(self, frames: int, height: int, width: int) -> Shape:
@@ -84,7 +85,7 @@ class FamilyEncoders:
     @contextmanager
     def encoder(self, kind: str, progress: Progress, report: Report) -> Iterator[Encode]:
         model = with_room_for_text(self.model, self.device) if kind == "text" else self.model
-        precision = "auto" if kind == "text" else self.options.precision
+        precision = "auto" if kind == "text" else self._precision
         entries: dict[str, Callable[..., Tensors]] = {
             "text": self._text_entry,
             "latents": partial(self._latent_entry, report),
@@ -96,8 +97,12 @@ class FamilyEncoders:
 
     @contextmanager
     def decoder(self, progress: Progress, report: Report | None = None) -> Iterator[Callable[[Tensor], Tensor]]:
-        with self.model.use(["vae"], self.device, progress, precision=self.options.precision, keep=False) as loaded:
+        with self.model.use(["vae"], self.device, progress, precision=self._precision, keep=False) as loaded:
             yield lambda latent: vae.decode(self.model, loaded, latent[None], self.options, report=report)
+
+    @property
+    def _precision(self) -> str:
+        return self.model.cache_precision(self.device, self.options.precision)
 
     def _roles(self, kind: str) -> tuple[str, ...]:
         family = self.model.family

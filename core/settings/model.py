@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..limits import within
 from .declaring import check, setting
 
-PRECISIONS = ("auto", "bf16", "fp32")
+PRECISIONS = ("auto", "bf16", "fp32", "fp16")
 VAE_PRECISIONS = ("auto", "bf16", "fp16", "fp32")
 MIN_TILE = 64
 MAX_TILE = 16384

@@ -101,3 +101,30 @@ def test_a_clip_with_hooks_is_refused_before_anything_is_encoded():
     clip.apply_hooks_to_conds.add(comfy.hooks.WeightHook())
     with pytest.raises(KilnError, match="The CLIP has hooks"):
         StockEncoders(StockModel(model, clip, vae)).check(["text"])
+
+
+def test_a_vae_that_runs_out_decodes_in_reported_tiles_and_never_caches_the_hosts_own(monkeypatch):
+    encoders, report = StockEncoders(stock := StockModel(*tiny.load_tiny_stock())), Report()
+    pixels = torch.randint(256, (1, 64, 192, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    latent = stock.vae.encode(pixels / 255)
+    expected = encoders.with_tile(128).decode(latent)
+
+    def limited(real, widest):
+        def run(x):
+            if x.shape[-1] > widest:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return real(x)
+
+        return run
+
+    net = stock.vae.first_stage_model
+    monkeypatch.setattr(net, "decode", limited(net.decode, 128 // stock.cell))
+    assert torch.equal(encoders.decode(latent, report), expected) and "tiles of 128 px" in report.notes[0]
+
+    monkeypatch.setattr(net, "encode", limited(net.encode, 128))
+    with (
+        encoders.encoder("latents", silent, report) as encode,
+        pytest.raises(torch.OutOfMemoryError, match="one piece"),
+    ):
+        encode(pixels)
+    assert "encode_tiled_" not in vars(stock.vae)
