@@ -20,7 +20,7 @@ def fitting_tile(
     asked = resolved(model, options).tile or 0
     if (limit := budget(model, device)) is None:
         return asked
-    placement = model.placement(device, options.precision)
+    placement = model.placement(device, options.precision, roles=["vae"])
     room = limit - weight_bytes(model, "vae", placement)
 
     def fits(tile: int) -> bool:
