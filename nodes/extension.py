@@ -6,7 +6,7 @@ from .accelerate import Accelerate, SaveQuantized
 from .dataset import BuildCache, CheckCache, Dataset
 from .loading import ApplyLora, LoadModel, LoadModelFolder
 from .lora_from_folder import LoraFromFolder
-from .sampling import Sampler
+from .sampling import DecodeLatent, Sampler
 from .step_cache import MagCache
 from .stock import CacheFromGraph, LoadTinyStock, UseStockModel
 from .training import TrainLora
@@ -27,6 +27,7 @@ NODES = [
     Accelerate,
     MagCache,
     Sampler,
+    DecodeLatent,
     SaveQuantized,
     CameraPath,
     WorldSampler,

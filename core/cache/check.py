@@ -65,6 +65,8 @@ def check_cache(
     encoders: Encoders, cache: Cache, stages: Collection[str] = STAGES, progress: Progress = silent
 ) -> Verdict:
     """Changes no entry."""
+    if cache.tile and cache.tile != encoders.tile:
+        encoders = encoders.with_tile(cache.tile)
     checker = _Checker(encoders, cache, progress)
     checks: dict[str, Callable[[CheckResult], None]] = {
         "latents": checker.latents,
@@ -111,7 +113,7 @@ class _Checker:
                     comparable.append(entry)
         self._references(stage, [entry for entry in sound if entry.item.references and entry.starts])
         scores = []
-        with self.encoders.decoder(self.progress) as decode:
+        with self.encoders.decoder(self.progress, report := Report()) as decode:
             for done, entry in enumerate(comparable):
                 self.progress("Decoding latents", done, len(comparable))
                 decoded = decode(self.cache.store.read(entry.latents[0])["latent"])
@@ -122,6 +124,7 @@ class _Checker:
                     self.decoded.append(Image.new("RGB", shown.size, "white"))
                 self.sources.append(to_image(source[len(source) // 2]))
                 self.decoded.append(to_image(decoded[len(source) // 2].nan_to_num()))
+        stage.facts += report.notes
         if scores:
             stage.facts.append(
                 f"{len(scores)} decoded, at {min(scores):.1f} to {max(scores):.1f} dB PSNR to their sources."

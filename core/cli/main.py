@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ..errors import KilnError, explained
 from ..report import escaped, one_line
-from . import cache, calibrate, check, dataset, demo, quantize, sample, train, world
+from . import cache, calibrate, check, dataset, decode, demo, quantize, sample, train, world
 from .display import Bars
 
 COMMANDS = {
@@ -20,6 +20,7 @@ COMMANDS = {
     "check": check,
     "train": train,
     "sample": sample,
+    "decode": decode,
     "calibrate": calibrate,
     "quantize": quantize,
     "world": world,

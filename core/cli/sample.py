@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ..report import Report
 from ..settings.request import Request
 from . import options
+from .decode import keeping_latent
 from .display import Bars, CommandResult
 from .flags import add_flags, given, path
 
@@ -48,6 +49,7 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
     requests = [replace(first, prompt=prompt) for prompt in args.prompt]
     from ..devices import pick_device
     from ..files import require_writable
+    from ..sample.keeping import holding
     from ..sample.output import save_all
     from ..sample.sampler import sample
 
@@ -56,8 +58,10 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
     report, lines, files = Report(), [], []
     totals = {"steps": 0, "computed_steps": 0, "seconds": 0.0}
     for request in requests:
-        result = sample(model, request, pick_device(args.device), profiles=args.profiles, progress=progress)
-        saved = list(map(str, save_all(result.pixels, args.out, model, request)))
+        with keeping_latent(f"seed-{request.seed}", args.out):
+            result = sample(model, request, pick_device(args.device), profiles=args.profiles, progress=progress)
+            with holding(result.latent):
+                saved = list(map(str, save_all(result.pixels, args.out, model, request)))
         lines += [result.describe(), *saved]
         files += saved
         totals = {name: total + getattr(result, name) for name, total in totals.items()}

@@ -11,6 +11,7 @@ from ..settings.accel import AccelSettings
 from ..settings.model import PRECISIONS, TINY_MODELS
 from ..settings.world import CameraSettings, WorldRequest
 from . import options
+from .decode import keeping_latent
 from .display import Bars, CommandResult
 from .flags import Once, add_flags, given, path
 
@@ -112,7 +113,7 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
     }
     parameters = parameters_text(request.prompt, request.negative, about)
     recording = Recording(args.out, f"world-{request.seed}", args.format, parameters)
-    with recording.taking() as take:
+    with keeping_latent(f"world-{request.seed}", args.out), recording.taking() as take:
         try:
             result = walk(plan, take, profiles=options.profiles_from(args), progress=progress)
         except KeyboardInterrupt:
