@@ -68,9 +68,10 @@ def main() -> None:
         code, results = getattr(vae, verb), {}
         side = TILE // 16 if verb == "decode" else TILE
         for name, model, tile in (("whole", whole, TILE), ("ours", ours, TILE), ("untiled", ours, 0)):
+            options = VaeOptions(tile=tile, patch_convolutions=not GPU)  # Or the small clip would be one piece.
             if tile:  # cuDNN plans each shape on first use.
-                code(model, loaded, x[..., :side, :side], VaeOptions(tile=tile))
-            results[name], seconds, peak = measured(partial(code, model, loaded, x, VaeOptions(tile=tile)))
+                code(model, loaded, x[..., :side, :side], options)
+            results[name], seconds, peak = measured(partial(code, model, loaded, x, options))
             figures |= {f"{verb}_{name}_seconds": seconds, f"{verb}_{name}_gib": (weights + peak) / 2**30}
             if model is ours:
                 values = along_time.values_at_work(net, VaeWork(FRAMES, tile**2 or HEIGHT * WIDTH, verb == "encode"))

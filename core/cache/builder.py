@@ -1,5 +1,6 @@
 """Encoding what a cache lacks. An encoder loads only if it has work, and is dropped afterwards."""
 
+import gc
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,6 @@ from ..errors import KilnError, is_out_of_memory
 from ..paths import ANYWHERE, Roots
 from ..progress import Progress, silent
 from ..report import Report
-from ..retrying import release_memory
 from ..settings.cache import CacheSettings
 from ..settings.model import smaller_tiles
 from ..threads import prefetched
@@ -64,7 +64,7 @@ def build_cache(
             break
         assert cache.tile_file
         remember_tile(cache.tile_file, tile)
-        release_memory()
+        gc.collect()  # The error may still hold the tensors of the try that failed.
         cache = index(encoders, dataset, cache.store, settings)
 
     _encode_pixels(tiled, cache, todo["start"], progress, report)
@@ -74,7 +74,7 @@ def build_cache(
         assert entry.item
         cache.store.write(entry.key, mask_entry(encoders, entry.item, entry.flipped))
     if settings.prune:
-        files, size = cache.store.prune(set(cache.needed()))
+        files, size = cache.store.prune(set(cache.needed()), report)
         notes.append(f"Pruned {files} unused files ({size / 1e6:,.1f} MB).")
     if share[1] == 1:
         notes += _silent_clips(cache)

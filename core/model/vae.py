@@ -9,11 +9,11 @@ from einops import rearrange
 from torch import Tensor
 
 from ..report import Report
-from ..retrying import first_that_fits, with_smaller_tiles
 from ..settings.model import VaeOptions
 from .base import Loaded, Tensors
 from .convolutions import convolving
 from .model import Model
+from .retrying import first_that_fits, with_smaller_tiles
 from .vae_memory import VaeWork, vae_values
 
 _MANY = 1024

@@ -11,9 +11,9 @@ from ..errors import KilnError, is_out_of_memory
 from ..families.sana_wm.decoding import decode_chunks
 from ..model import vae
 from ..model.base import Loaded
+from ..model.retrying import release_memory
 from ..progress import Progress
 from ..report import Report
-from ..retrying import release_memory
 from ..sample.keeping import holding
 from ..settings.model import VaeOptions, smaller_tiles
 from ..settings.sana_wm import chunks

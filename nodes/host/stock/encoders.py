@@ -13,11 +13,11 @@ from torch.nn import functional
 from ....core.cache.encoders import Encode, Given, Shape, Tensors
 from ....core.errors import KilnError
 from ....core.media.types import Sound
+from ....core.model.retrying import first_that_fits, with_smaller_tiles
 from ....core.patching import patched
 from ....core.paths import Roots
 from ....core.progress import Progress
 from ....core.report import Report
-from ....core.retrying import first_that_fits, with_smaller_tiles
 from ....core.settings.dataset import MediaSpec
 from ....core.settings.model import VaeOptions
 from . import conditioning

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import torch
 
-from .errors import is_out_of_memory
-from .report import Report
-from .settings.model import VaeOptions, smaller_tiles
+from ..errors import is_out_of_memory
+from ..report import Report
+from ..settings.model import VaeOptions, smaller_tiles
 
 T = TypeVar("T")
 
