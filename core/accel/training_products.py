@@ -16,7 +16,7 @@ from .products import reporting_fallbacks
 from .quantize import Quantizable
 
 FEATURE = "int8 products"
-PLAIN = "plain PyTorch, which is no faster"
+PLAIN = "plain PyTorch, which is slower than floats"
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from statistics import mean
 
 import pytest
 import torch
@@ -9,10 +10,15 @@ from kit import CPU, cached, pictures, training, with_dit
 from framekiln.core.accel import products, quantize
 from framekiln.core.accel.hardware import Hardware
 from framekiln.core.accel.training_products import training_products
+from framekiln.core.demo.judge import colour_of, is_ring
+from framekiln.core.demo.lessons import NEW_SHAPE
+from framekiln.core.demo.shapes import COLOURS
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
 from framekiln.core.model.export import save_quantized
 from framekiln.core.report import Report
+from framekiln.core.sample.sampler import sample
+from framekiln.core.settings.request import Request
 from framekiln.core.settings.train import TrainSettings
 from framekiln.core.train.run.folder import Run
 from framekiln.core.weights import quantized
@@ -142,3 +148,37 @@ def test_sampling_on_a_card_is_fused_or_on_the_weights_alone(monkeypatch, instal
 def test_auto_multiplies_in_fp8_only_when_compiled(asked, compiled, scheme):
     workstation, spec = Hardware(CPU, "NVIDIA RTX 6000 Ada", (8, 9)), open_model("tiny-anima").spec("dit")
     assert quantize.choose(asked, "denoiser", spec, workstation, torch.float32, compiled=compiled)[0] == scheme
+
+
+def rings(model):
+    """Of 24 pictures, those that show a ring in the colour that was asked for."""
+    requests = {
+        colour: Request(NEW_SHAPE.prompt(colour), seed=seed, steps=10, cfg=2.0, batch=4)
+        for seed, colour in enumerate(COLOURS)
+    }
+    return sum(
+        is_ring(picture) and colour_of(picture) == colour
+        for colour, request in requests.items()
+        for picture in sample(model, request, CPU).pixels[:, 0].numpy()
+    )
+
+
+@pytest.mark.slow
+def test_an_int8_run_learns_its_concept_as_well_as_the_float_run(tmp_path, monkeypatch):
+    """The demo's lesson, shortened. The runs see the same data and noise, so their losses can be compared closely."""
+    base, rounded, real = open_model(NEW_SHAPE.model), [], reference.quantize
+    monkeypatch.setattr(reference, "quantize", lambda x: rounded.append(1) or real(x))
+    NEW_SHAPE.write_dataset(tmp_path / "rings", 24)
+    cache = cached(base, tmp_path / "rings", tmp_path / "cache", batch_size=4)
+    right, losses, counts = {}, {}, {}
+    for setting in ("off", "forward", "both"):
+        model = base if setting == "off" else accelerated(base, quantize="int8")
+        settings = replace(NEW_SHAPE.training, steps=120, learning_rate=5e-3, int8_products=setting)
+        rounded.clear()
+        events = list(training(model, cache, settings, run := Run(tmp_path / setting)))
+        losses[setting] = mean([event["loss"] for event in events if "loss" in event][-30:])
+        counts[setting], right[setting] = len(rounded), rings(base.with_lora(run.lora))
+    print(right, losses, counts)
+    assert counts["off"] == 0 and 1.5 * 120 < 1.5 * counts["forward"] < counts["both"]
+    assert rings(base) == 0 and min(right.values()) >= 18 and min(right.values()) >= right["off"] - 2
+    assert max(losses.values()) <= 1.03 * losses["off"]
