@@ -4,18 +4,22 @@ It shows mixed devices, what is left on the card, running out of memory, and how
 waited for. It cannot show real kernels, their workspaces, fragmentation, races between streams or speed.
 """
 
+import importlib.util
+
 import torch
 
 from . import api, backend
 from .card import GIB, Card, Counts
 from .full_size import at_full_size, family_model, sparse_file
 from .native import unavailable_reason
+from .pack import adapt_pack
 
 __all__ = [
     "CUDA",
     "GIB",
     "Card",
     "Counts",
+    "adapt_pack",
     "at_full_size",
     "family_model",
     "install",
@@ -32,8 +36,9 @@ def install(**settings):
     """Takes `Card`'s fields. They may be changed on the card later."""
     if _installed:
         raise RuntimeError("This process already has a stand-in card.")
-    import torch._dynamo  # On import it asks a card for more than this one knows.
-
+    # Imported later, the first would ask the card for more than it knows, and the second would offer real kernels.
+    for name in filter(importlib.util.find_spec, ("torch._dynamo", "comfy_kitchen")):
+        importlib.import_module(name)
     card = Card(**settings)
     generator = torch.Generator(CUDA)
     _installed.extend((card, backend.register(card, generator)))

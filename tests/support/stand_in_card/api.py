@@ -128,7 +128,7 @@ def answer_for(card, generator):
                 setattr(module, name, answer)
     torch.cuda._initialized = True
     torch.cuda.get_device_capability = lambda device=None: card.capability
-    torch.version.cuda = "12.8"
+    torch.version.cuda = torch.version.cuda or "12.8"
     torch._C._host_emptyCache = shim().release_idle_pinned
     torch.backends.cuda.is_flash_attention_available = lambda: card.flash
     torch.backends.cudnn.is_available = lambda: True

@@ -79,10 +79,10 @@ def _below_everything():
 
 
 class Kernel:
-    def __init__(self, card, generator, operator):
+    def __init__(self, card, generator, operator, run=None):
         self.card, self.generator, self.operator = card, generator, operator
         self.name = operator.overloadpacket.__name__
-        self.run = partial(cuda_only.KERNELS[operator], card) if operator in cuda_only.KERNELS else operator
+        self.run = partial(cuda_only.KERNELS[operator], card) if operator in cuda_only.KERNELS else run or operator
         self.shapes = {}
 
     @cached_property
@@ -247,8 +247,8 @@ class Kernel:
         self.card.launch(self.name, traffic, self._flops(args, kwargs, result), inputs[0].itemsize if inputs else 4)
 
     def _flops(self, args, kwargs, result):
-        if self.name == "_int_mm":
-            return 2 * args[0].numel() * args[1].shape[1]
+        if self.name in ("_int_mm", "int8_product"):
+            return 2 * result.numel() * args[0].shape[1]
         if self.name == "cudnn_convolution":
             return 2 * result.numel() * args[1].numel() // len(args[1])
         formula = flop_registry.get(getattr(aten, self.name.removesuffix("_"), None))
