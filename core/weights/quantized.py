@@ -134,7 +134,8 @@ class QuantizedLinear(nn.Linear):
             return _Int8Matmul.apply(x, self.weight, self.weight_scale, self.bias, self.int8_products == "both")
         if torch.is_grad_enabled():
             return _DequantizedMatmul.apply(x, self.weight, self.weight_scale, self.bias, self.dense_shape)
-        if self.product is int8_linear:  # It adds the bias too, and has no wide temporaries.
+        fused = self.product is int8_linear  # It adds the bias too, and has no wide temporaries.
+        if fused:
             if suits_8_bits(x, self.weight):
                 return int8_linear(x, self.weight, self.weight_scale, self.bias)
             return functional.linear(x, dense_weight(self), self.bias)
