@@ -16,7 +16,6 @@ from framekiln.kernels.int8.launch import LONG, SHORT_TILING, TILINGS, TritonPro
 from . import int8_cases as cases
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 SHARED_KIB = {86: 99, 75: 64, 80: 163, 89: 99, 90: 227, 120: 99}
 """The most shared memory that one thread block may have, by compute capability."""
 
@@ -117,7 +116,7 @@ def test_the_kernels_compile_to_tensor_cores_and_fit_each_card(tmp_path):
 
 
 @pytest.mark.gpu
-@needs_cuda
+@pytest.mark.real_kernels
 @needs_triton
 @pytest.mark.parametrize("tiling", [*TILINGS, SHORT_TILING])
 def test_launches_of_each_tiling(tiling):
@@ -126,7 +125,7 @@ def test_launches_of_each_tiling(tiling):
 
 
 @pytest.mark.gpu
-@needs_cuda
+@pytest.mark.real_kernels
 @needs_triton
 def test_launches_at_awkward_shapes_and_edge_values():
     products = TritonProducts()
@@ -136,7 +135,7 @@ def test_launches_at_awkward_shapes_and_edge_values():
 
 
 @pytest.mark.gpu
-@needs_cuda
+@pytest.mark.real_kernels
 @needs_triton
 def test_launches_pass_the_gate_and_then_never_wait_for_the_card():
     x, weight, scale, bias, gradient = cases.random_case(3 * LONG, 512, 256, torch.bfloat16, "cuda")
