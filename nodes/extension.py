@@ -7,6 +7,7 @@ from .dataset import BuildCache, CheckCache, Dataset
 from .loading import ApplyLora, LoadModel, LoadModelFolder
 from .lora_from_folder import LoraFromFolder
 from .sampling import DecodeLatent, Sampler
+from .self_test import SelfTest
 from .step_cache import MagCache
 from .stock import CacheFromGraph, LoadTinyStock, UseStockModel
 from .training import TrainLora
@@ -31,6 +32,7 @@ NODES = [
     SaveQuantized,
     CameraPath,
     WorldSampler,
+    SelfTest,
 ]
 
 

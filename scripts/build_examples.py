@@ -42,7 +42,7 @@ _ARRANGE = """([text, models]) => {
         const tall = /TrainLora|LoraFromFolder/.test(node.type) || (node === note && Object.keys(models).length);
         const height = Math.max(node.computeSize()[1] + (shows ? 220 : 30), tall ? TALL : 0);
         if (top && (tall || top + height > COLUMN)) [left, top] = [left + 430, 0];
-        node.setSize([380, height]);
+        if (node.type !== "FramekilnSelfTest") node.setSize([380, height]);
         node.pos = [40 + left, 80 + top];
         top += tall ? COLUMN : height + GAP;
     }

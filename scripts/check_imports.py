@@ -7,6 +7,7 @@ from pathlib import Path
 
 LAYERS = [
     ["nodes", "core.cli"],
+    ["core.selftest"],
     ["core.demo"],
     ["core.pipeline"],
     ["core.world"],

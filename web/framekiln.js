@@ -8,6 +8,7 @@ import { Panel } from "./panel.js";
 
 const TRAINERS = ["FramekilnLoraFromFolder", "FramekilnTrainLora"];
 const REPORT_HEIGHT = 90;
+const SELF_TEST = { kind: "FramekilnSelfTest", size: [720, 560] };
 const panels = new Map();
 
 /** The widget goes into neither the saved workflow nor the prompt. */
@@ -79,6 +80,7 @@ app.registerExtension({
     if (!node.comfyClass?.startsWith("Framekiln")) return;
     foldAdvanced(node);
     showReports(node);
+    if (node.comfyClass === SELF_TEST.kind) node.setSize([...SELF_TEST.size]);
     if (TRAINERS.includes(node.comfyClass)) addPanel(node);
   },
 });

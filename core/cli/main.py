@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ..errors import KilnError, explained
 from ..report import escaped, one_line
-from . import cache, calibrate, check, dataset, decode, demo, quantize, sample, train, world
+from . import cache, calibrate, check, dataset, decode, demo, quantize, sample, selftest, train, world
 from .display import Bars
 
 COMMANDS = {
@@ -24,6 +24,7 @@ COMMANDS = {
     "calibrate": calibrate,
     "quantize": quantize,
     "world": world,
+    "selftest": selftest,
 }
 
 

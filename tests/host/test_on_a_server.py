@@ -67,7 +67,10 @@ def anima_files(server):
 def test_a_bare_host_registers_every_node_and_says_what_to_install(tmp_path, server):
     with Server(tmp_path, hidden=("diffusers", "peft", "accelerate", "triton", "platformdirs")) as bare:
         ours = [{name for name in host.call("/object_info") if name.startswith("Framekiln")} for host in (bare, server)]
-        assert ours[0] == ours[1] and len(ours[0]) == 17
+        assert (
+            ours[0] == ours[1]
+            and ours[0] == json.loads(Path(__file__).with_name("node_inputs.json").read_text()).keys()
+        )
         with pytest.raises(Failure, match=r'diffusers is not installed: run .* pip install "diffusers>='):
             bare.run(example("sample_anima_tiny"))
 

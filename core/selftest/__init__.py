@@ -1,0 +1,1 @@
+"""Self-Test: each fast path against its reference, on the user's own device."""
