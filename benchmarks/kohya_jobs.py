@@ -12,7 +12,6 @@ from torch import Tensor
 
 from framekiln.core.families.hunyuan15.names import tencent
 from framekiln.core.families.opening import open_model
-from framekiln.core.model.memory import RESERVE
 from framekiln.core.weights.lora import flat
 from framekiln.core.weights.naming import Naming
 
@@ -46,11 +45,6 @@ class Job:
     card_gb: int
     eight_bits: bool = False
     dtype: torch.dtype = torch.bfloat16
-
-    @property
-    def room(self) -> int:
-        """The bytes of the card that either side's tensors may take."""
-        return self.card_gb * GIB - RESERVE
 
     def example(self) -> Example:
         tiny, generator = open_model(self.tiny), torch.Generator().manual_seed(0)

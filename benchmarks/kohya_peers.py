@@ -24,7 +24,7 @@ CAPTION_TOKENS = 55
 class Setting:
     """What a peer's options can change about a step's FLOPs or its memory.
 
-    Checkpoints in RAM and swapped blocks save memory alone, at the cost of copies. `swappable_bytes` bounds the latter.
+    Keeping checkpoints in RAM is left out: it only adds copies to a setting that fits without it.
     """
 
     checkpointing: bool
@@ -32,12 +32,14 @@ class Setting:
     """sd-scripts pads a caption's states to 512 rows unless it is told otherwise."""
     full_bf16: bool = False
     """The LoRA, its gradients and AdamW's moments in 16 bits."""
+    swapped_blocks: int = 0
 
     def __str__(self) -> str:
         flags = {
             "--gradient_checkpointing": self.checkpointing,
             f"--qwen3_max_token_length {self.text_rows}": self.text_rows,
             "--full_bf16": self.full_bf16,
+            f"--blocks_to_swap {self.swapped_blocks}": self.swapped_blocks,
         }
         return " ".join(flag for flag, given in flags.items() if given) or "defaults"
 
@@ -53,6 +55,8 @@ class Peer(ABC):
     """The network's attribute."""
     file_prefix = ""
     settings: tuple[Setting, ...]
+    compiled_settings: tuple[Setting, ...]
+    """Those that may be the fastest to fit once the blocks are compiled."""
 
     def put_on_path(self) -> None:
         remedy = f"clone https://github.com/kohya-ss/{self.title} and set {self.variable} to that folder"
@@ -81,10 +85,6 @@ class Peer(ABC):
     @abstractmethod
     def predict(self, net: Any, noisy: Tensor, levels: Tensor, caption: Caption, setting: Setting) -> Tensor: ...
 
-    def swappable_bytes(self, net: Any) -> int:
-        """No --blocks_to_swap frees more."""
-        return sum(parameter.nbytes for parameter in getattr(net, self.blocks).parameters())
-
 
 class SdScripts(Peer):
     title = "sd-scripts"
@@ -97,8 +97,9 @@ class SdScripts(Peer):
         Setting(checkpointing=True),
         Setting(checkpointing=True, text_rows=64),
         Setting(checkpointing=False, text_rows=64),
-        Setting(checkpointing=False, text_rows=64, full_bf16=True),
+        Setting(checkpointing=False, text_rows=64, full_bf16=True, swapped_blocks=26),  # As many as it allows.
     )
+    compiled_settings = settings[1:3]
     _ROWS = 512
 
     def put_on_path(self) -> None:
@@ -169,6 +170,8 @@ class MusubiTuner(Peer):
     model_file = "musubi_tuner/hunyuan_video_1_5/hunyuan_video_1_5_models.py"
     blocks = "double_blocks"
     settings = (Setting(checkpointing=True), Setting(checkpointing=False))
+    """Without checkpointing its activations alone are four times the card, so swapping blocks cannot help."""
+    compiled_settings = settings[:1]
 
     def caption(self, generator: torch.Generator) -> Caption:
         return {"states": torch.randn(CAPTION_TOKENS, 3584, generator=generator)}

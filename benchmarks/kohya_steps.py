@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,9 @@ from framekiln.core.weights.header import header_bytes
 from framekiln.core.weights.quantized import QuantizedWeight
 from framekiln.core.weights.spec import NetworkSpec
 
+WARM_UP_STEPS = 2
+"""The first compiles, makes the optimizer's state and, on our side, may only try what fits."""
+
 
 @dataclass(frozen=True)
 class Side:
@@ -44,20 +47,8 @@ class Side:
     """For this noise and these noise levels."""
     factors: dict[str, Tensor]
     """The LoRA's, by the peer's names."""
-
-
-@dataclass(frozen=True)
-class OurSide(Side):
-    report: Report
-
-    @property
-    def choices(self) -> dict[str, Any]:
-        return {"engaged": self.report.engaged, "not_engaged": self.report.not_engaged, "notes": self.report.notes}
-
-
-@dataclass(frozen=True)
-class TheirSide(Side):
-    swappable_bytes: int
+    facts: Callable[[], dict[str, Any]]
+    """What it says that it chose."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +64,7 @@ class _RandomSpec(NetworkSpec):
         return QuantizedWeight(source.rows(random_weight(name, self.checkpoint.shape(source.key), self.device)), None)
 
 
-def _our_model(job: Job, device: torch.device, folder: Path) -> Model:
+def _our_model(job: Job, device: torch.device, folder: Path, memory: str) -> Model:
     """From a sparse file in the layout of the peer's network."""
     layout = {job.peer.file_prefix + key: weight.shape for key, weight in job.weightless_network().named_parameters()}
     header = header_bytes([(key, torch.bfloat16, shape) for key, shape in layout.items()], {})
@@ -86,15 +77,16 @@ def _our_model(job: Job, device: torch.device, folder: Path) -> Model:
     for role, spec in model.specs.items():
         settings = {field.name: getattr(spec, field.name) for field in fields(spec)}
         components[role] = Component(_RandomSpec(**settings, device=device))
-    accel = AccelSettings(memory=f"{job.card_gb}GB", quantize="fp8_storage" if job.eight_bits else "off")
+    accel = AccelSettings(memory=memory, quantize="fp8_storage" if job.eight_bits else "off")
     return replace(model, components=components, accel=accel)
 
 
 @contextmanager
-def ours(job: Job, device: torch.device, *, compiled: bool = False) -> Iterator[OurSide]:
-    """Planned, fitted to the card and loaded as in a run."""
+def ours(job: Job, device: torch.device, *, memory: str | None = None, compiled: bool = False) -> Iterator[Side]:
+    """Planned, fitted and loaded as in a run. The memory preset is that of the job's card unless one is given."""
     with tempfile.TemporaryDirectory() as folder:
-        trainable, report = FamilyTrainable(_our_model(job, device, Path(folder)), device), Report()
+        model = _our_model(job, device, Path(folder), memory or f"{job.card_gb}GB")
+        trainable, report = FamilyTrainable(model, device), Report()
         plan = plan_run(trainable, TrainSettings(rank=RANK, alpha=RANK, compile_blocks=compiled))
         shapes = [shape for layer in plan.layers for shape in factor_shapes(layer.shape, plan.settings).values()]
         trainable, workload = trainable.fitted(Workload(*job.size, trained_values=sum(map(math.prod, shapes))), report)
@@ -122,12 +114,12 @@ def ours(job: Job, device: torch.device, *, compiled: bool = False) -> Iterator[
                 error = network.prediction_error(latents.to(device), noise, levels, [caption], torch.Generator())
                 return error.picture.square().mean()
 
-            yield OurSide(step, loss, factors, report)
+            yield Side(step, loss, factors, lambda: asdict(report))
             trainer.release()
 
 
 @contextmanager
-def theirs(job: Job, device: torch.device, setting: Setting, *, compiled: bool = False) -> Iterator[TheirSide]:
+def theirs(job: Job, device: torch.device, setting: Setting, *, compiled: bool = False) -> Iterator[Side]:
     """With the fused AdamW that --optimizer_args can ask for, and without the time that accelerate and logging take."""
     peer, net = job.peer, job.weightless_network()
     weights = {
@@ -141,7 +133,9 @@ def theirs(job: Job, device: torch.device, setting: Setting, *, compiled: bool =
     net.to(device).train(setting.checkpointing)
     if setting.checkpointing:
         net.enable_gradient_checkpointing()
-    swappable = peer.swappable_bytes(net)
+    if setting.swapped_blocks:
+        net.enable_block_swap(setting.swapped_blocks, device)
+        net.prepare_block_swap_before_forward()
 
     with torch.device("meta"):
         lora = peer.lora(net, RANK)
@@ -170,7 +164,7 @@ def theirs(job: Job, device: torch.device, setting: Setting, *, compiled: bool =
         optimizer.zero_grad()
         return value.item()
 
-    yield TheirSide(step, loss, factors, swappable)
+    yield Side(step, loss, factors, dict)
 
 
 def free_memory() -> None:

@@ -11,11 +11,9 @@ import torch
 from harness import DEVICE, interleaved, synchronize
 from kohya_jobs import GIB, Job
 from kohya_peers import Setting
-from kohya_steps import OurSide, Side, free_memory, ours, theirs
+from kohya_steps import WARM_UP_STEPS, Side, free_memory, ours, theirs
 
 _FEW_BLOCKS = 2
-_WARM_UP = 2
-"""The first step compiles, makes the optimizer's state and, on our side, may only try what fits."""
 _ROUNDS = 3
 _CONTEXT_BYTES = GIB // 2
 """Of a card, outside PyTorch's allocator."""
@@ -24,7 +22,7 @@ _CONTEXT_BYTES = GIB // 2
 def with_few_blocks(job: Job, setting: Setting) -> dict[str, Any]:
     job = replace(job, depth=_FEW_BLOCKS, size=job.size if DEVICE.type == "cuda" else job.cpu_size)
     with ours(job, DEVICE) as our_side, theirs(job, DEVICE, setting) as their_side:
-        seconds = interleaved({"ours": our_side.step, "theirs": their_side.step}, _ROUNDS, _WARM_UP)
+        seconds = interleaved({"ours": our_side.step, "theirs": their_side.step}, _ROUNDS, WARM_UP_STEPS)
     return {
         "speedup": seconds["theirs"] / seconds["ours"],
         "seconds": seconds,
@@ -40,7 +38,7 @@ def at_full_depth(job: Job, *, compiled: bool) -> dict[str, Any]:
         our_run = _timed(ours(job, DEVICE, compiled=compiled))
         assert our_run["fits"], our_run
         their_runs = {}
-        for setting in job.peer.settings:
+        for setting in job.peer.compiled_settings if compiled else job.peer.settings:
             free_memory()
             their_runs[str(setting)] = _timed(theirs(job, DEVICE, setting, compiled=compiled))
     best = min((name for name, run in their_runs.items() if run["fits"]), key=lambda name: their_runs[name]["seconds"])
@@ -49,16 +47,17 @@ def at_full_depth(job: Job, *, compiled: bool) -> dict[str, Any]:
 
 
 def _timed(opening: AbstractContextManager[Side]) -> dict[str, Any]:
+    torch.compiler.reset()  # Or one side's graphs would count against the next one's limit.
     try:
         with opening as side:
-            warm_up = sum(_seconds(side) for _ in range(_WARM_UP))
+            warm_up = sum(_seconds(side) for _ in range(WARM_UP_STEPS))
             torch.cuda.reset_peak_memory_stats()
             rounds = [_seconds(side) for _ in range(_ROUNDS)]
             peak = torch.cuda.max_memory_allocated()
     except torch.OutOfMemoryError:
         return {"fits": False}
     figures = {"seconds": statistics.median(rounds), "rounds": rounds, "warm_up_seconds": warm_up}
-    return {"fits": True, "peak_gib": peak / GIB, **figures, **(side.choices if isinstance(side, OurSide) else {})}
+    return {"fits": True, "peak_gib": peak / GIB, **figures, **side.facts()}
 
 
 def _seconds(side: Side) -> float:
