@@ -88,8 +88,8 @@ JOBS = {
 
 def random_weight(name: str, shape: Sequence[int], device: torch.device) -> Tensor:
     """It follows from the name and is made on the device, so no side reads a file or waits for the other's copy."""
-    torch.manual_seed(zlib.crc32(name.encode()))
-    values = torch.randn(*shape, device=device, dtype=torch.bfloat16)
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    values = torch.randn(*shape, generator=generator, device=device, dtype=torch.bfloat16)
     if values.ndim > 1:
         return values.mul_(values[0].numel() ** -0.5)
     return values.mul_(0.1) if name.endswith("bias") else values.mul_(0.1).add_(1)
