@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ..host import current_host
+from . import residency
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -13,7 +16,7 @@ class Hardware:
     """CUDA's. (0, 0) for anything that is not an NVIDIA card."""
     total_bytes: int = 0
     free_bytes: int = 0
-    """Both are 0 where unknown, as on a CPU."""
+    """With what idle networks would give up, ours and the host's. Both are 0 where unknown, as on a CPU."""
 
     @property
     def consumer(self) -> bool:
@@ -26,11 +29,11 @@ class Hardware:
 def describe(device: torch.device) -> Hardware:
     if device.type != "cuda":
         return Hardware(device)
-    device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    device = residency.indexed(device)
     capability = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
-    free, total = torch.cuda.mem_get_info(device)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return Hardware(device, torch.cuda.get_device_name(device), capability, total, free + cached)
+    total = torch.cuda.mem_get_info(device)[1]
+    free = residency.unused_bytes(device) + residency.idle_bytes(device) + current_host().idle_bytes(device)
+    return Hardware(device, torch.cuda.get_device_name(device), capability, total, min(free, total))
 
 
 def other_gpus(first: Hardware) -> list[Hardware]:

@@ -1,5 +1,6 @@
-"""Putting a model's part on a device with its LoRAs and accelerators. All but quantization is undone afterwards."""
+"""Putting a model's part on a device with its LoRAs and accelerators. Only its weights stay there afterwards."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,14 +11,24 @@ from torch import nn
 from ..accel import quantize
 from ..accel.hardware import Hardware
 from ..accel.offload import offloaded, spread
+from ..host import current_host
 from ..progress import Progress
 from ..report import Report
-from ..settings.accel import AccelSettings
+from ..settings.accel import AccelSettings, FittedSettings
 from ..weights.applying import applied
 from ..weights.lora import Update
-from .base import Family
-from .component import Component
+from .base import Family, Part
+from .component import Component, Stay
+from .sizes import AsStored, Sizes, loaded_sizes
 from .speed_up import speed_up
+
+_ENCODERS = ("text encoder", "vision encoder")
+
+
+def device_for(parts: Sequence[Part], device: torch.device) -> torch.device:
+    """The host may want its VAEs on the CPU. A start image's other encoder goes with it."""
+    kinds = {part.kind for part in parts}
+    return torch.device("cpu") if current_host().vae_on_cpu and kinds - {"vision encoder"} == {"VAE"} else device
 
 
 @dataclass(frozen=True)
@@ -51,12 +62,38 @@ class DevicePlacement:
             return False
         return converter.product() is not None
 
+    def conversion(self, role: str, component: Component) -> quantize.Converter | AsStored | None:
+        if converter := self.quantization(role, component):
+            return converter
+        layers = self.family.parts[role].quantizable
+        wide = self.dtype == torch.float32 and self.hardware.device.type != "cpu"
+        return AsStored(layers) if layers and wide else None
+
+    def sizes(self, role: str, component: Component) -> Sizes:
+        return loaded_sizes(component.spec, self.conversion(role, component), self.dtype)
+
     def offloaded_blocks(self, role: str, net: nn.Module) -> list[nn.Module]:
         part = self.family.parts[role]
         blocks = part.blocks(net)
+        count = self.settings.offload_blocks
         if part.kind == "text encoder":
-            return blocks if self.settings.offload_text_encoder else []
-        return [blocks[place] for place in spread(len(blocks), self.settings.offload_blocks)]
+            whole = self.settings.offload_text_encoder or current_host().offloads_text
+            count = len(blocks) if whole else FittedSettings.of(self.settings).text_blocks
+        return [blocks[place] for place in spread(len(blocks), count)]
+
+    def _stay(self, role: str, component: Component) -> Stay:
+        fitted = FittedSettings.of(self.settings)
+        skeleton = component.spec.skeleton
+        waiting = self.offloaded_blocks(role, skeleton)
+        ram = sum(self.sizes(role, component).of(waiting)) if waiting else 0
+        return Stay(
+            [path for path, module in skeleton.named_modules() if module in waiting],
+            self.sizes(role, component).total if self.hardware.device.type == "cpu" else ram,
+            fitted.room.get(role, math.inf),
+            fitted.ceiling,
+            minor=self.family.parts[role].kind in _ENCODERS,
+            training=self.training,
+        )
 
     def enter(
         self,
@@ -69,10 +106,13 @@ class DevicePlacement:
     ) -> nn.Module:
         part = self.family.parts[role]
         device = self.hardware.device
-        offloading = bool(self.offloaded_blocks(role, component.spec.skeleton))
-        home = torch.device("cpu") if offloading else device
-        converter = self.quantization(role, component)
-        net = stack.enter_context(component.on(home, self.dtype, converter, progress, keep=keep))
+        stay = self._stay(role, component)
+        offloading = bool(stay.waiting)
+        current_host().describe(self.report)
+        if part.kind == "VAE" and device.type != "cpu" and current_host().vae_on_cpu:
+            self.report.note("This job needs its VAE beside the diffusion model, so that did not run on the CPU.")
+        conversion = self.conversion(role, component)
+        net = stack.enter_context(component.on(device, self.dtype, conversion, progress, stay, keep=keep))
         if unused := component.spec.unused:
             self.report.note(
                 f"{component.spec.checkpoint.path} holds tensors that are no part of the {part.title}, "
@@ -83,8 +123,7 @@ class DevicePlacement:
             speed_up(self, stack, net, blocks, plain=not (offloading or updates or self.training))
         if offloading:  # After compiling, so that the copies stay outside the graphs.
             waiting = self.offloaded_blocks(role, net)
-            # Pinning rounds each tensor up to a power of two, which a text encoder's few calls don't repay.
-            stack.enter_context(offloaded(net, waiting, device, self.report, pin=part.kind != "text encoder"))
+            stack.enter_context(offloaded(waiting, device, self.report, training=self.training))
             self.report.engaged[f"{role} offload"] = f"{len(waiting)} of {len(blocks)} blocks wait in RAM (exact)"
         stack.enter_context(applied(net, updates, self.dtype, device))
         return net

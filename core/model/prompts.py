@@ -28,7 +28,7 @@ def encode_texts(
     """Each text comes with the function that encodes it. A remembered text is reported like a new one."""
     encoder = model.identity(roles), model.arithmetic(roles, device)
     wanted = [((encoder, encode.__qualname__, text), encode, text) for encode, text in texts]
-    placement = model.placement(device, report=report)
+    placement = model.placement(device, report=report, roles=roles)
     for role in roles:
         placement.quantization(role, model.components[role])
     if unknown := {key: (encode, text) for key, encode, text in wanted if key not in model.prompts}:

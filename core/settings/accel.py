@@ -1,6 +1,8 @@
 """What the user asks of the accelerators."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from .declaring import check, setting
 
@@ -104,3 +106,19 @@ class AccelSettings:
 
     def __post_init__(self) -> None:
         check(self)
+
+
+@dataclass(frozen=True)
+class FittedSettings(AccelSettings):
+    """With what a memory estimate adds for one job."""
+
+    text_blocks: int = 0
+    """Of each text encoder, that wait in RAM."""
+    room: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """By role, the bytes that must be free for a part and its work. For any other, all that is idle leaves."""
+    ceiling: float = math.inf
+    """What the memory preset allows for that and our idle networks together."""
+
+    @classmethod
+    def of(cls, settings: AccelSettings) -> "FittedSettings":
+        return cls(**vars(settings))

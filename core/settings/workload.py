@@ -21,3 +21,5 @@ class Workload:
     adapter: str = "lora"
     adapted_values: int = 0
     """Of the weights that the adapter changes."""
+    previews: tuple["Workload", ...] = ()
+    """What is sampled between two steps."""

@@ -19,6 +19,7 @@ from .adapter.start import fitted
 from .loader import BatchLoader
 from .objective import cut_interval
 from .optimizers import check_optimizer
+from .previews import filled_preview
 from .trainable import Trainable
 
 
@@ -91,10 +92,28 @@ def fitted_to_memory(
         start_image=settings.task == "image-to-video",
         trained_values=sum(map(math.prod, shapes)),
         checkpointing=settings.gradient_checkpointing,
-        vae_tile=model.encoders.tile if settings.preview_prompts else None,
         averaged=bool(settings.ema_decay),
         adapter=settings.adapter,
         adapted_values=sum(math.prod(layer.shape) for layer in plan.layers),
+        previews=_previews(model, settings, loader.cache),
     )
     model, workload = model.fitted(workload, report)
     return model, replace(settings, gradient_checkpointing=workload.checkpointing)
+
+
+def _previews(model: Trainable, settings: TrainSettings, cache: Cache) -> tuple[Workload, ...]:
+    """Each size once. They are decoded as the cache was encoded."""
+    workloads = []
+    for line in settings.previews():
+        request = filled_preview(line, model, cache)
+        assert request.frames and request.height and request.width
+        workload = Workload(
+            request.frames,
+            request.height,
+            request.width,
+            start_image=settings.task == "image-to-video",
+            branches=1 if request.cfg == 1 else 2,
+            vae_tile=model.defaults.vae_tile if request.vae.tile is None else request.vae.tile,
+        )
+        workloads.append(workload)
+    return tuple(dict.fromkeys(workloads))

@@ -37,7 +37,7 @@ class Previews:
         self._model = model
         self._cache = cache
         self._lines = settings.preview_prompts
-        self._requests = [_filled(request, model, cache) for request in settings.previews()]
+        self._requests = [filled_preview(request, model, cache) for request in settings.previews()]
         self._own_size = [not (request.width or request.height) for request in settings.previews()]
         self._encoded: dict[int, Any] = {}
         self._failures: dict[int, str] = {}
@@ -141,7 +141,7 @@ def _frames(file: Path) -> list[Image.Image]:
         return []
 
 
-def _filled(request: Request, model: Trainable, cache: Cache) -> Request:
+def filled_preview(request: Request, model: Trainable, cache: Cache) -> Request:
     """By default a preview has the commonest shape of the data, which the device is known to hold."""
     (width, height), frames = Counter((e.item.bucket, e.item.frames) for e in cache.entries).most_common(1)[0][0]
     step = model.encoders.media.size_step

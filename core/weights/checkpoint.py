@@ -64,6 +64,15 @@ class Checkpoint:
         first, *rest = (part.read() for part in self.tensors[key])
         return torch.kron(first.float(), rest[0].float()) if rest else first
 
+    def read_rows(self, key: str, part: int, parts: int) -> torch.Tensor:
+        """One of `parts` equal row ranges. The others stay on the disk."""
+        whole, *rest = self.tensors[key]
+        if rest:
+            return self.read(key).chunk(parts)[part].clone()
+        size = whole.nbytes // parts
+        shape = (whole.shape[0] // parts, *whole.shape[1:])
+        return replace(whole, shape=shape, offset=whole.offset + part * size, nbytes=size).read()
+
     def count(self, stem: str) -> int:
         """How many numbered modules follow `stem`: the highest number plus one, so that a gap is noticed."""
         pattern = re.compile(re.escape(stem) + r"\.(\d{1,3})\.")

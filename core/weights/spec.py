@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,10 +17,12 @@ from . import stored_formats
 from .checkpoint import Checkpoint
 from .naming import Naming, WeightSlice
 from .quantized import QuantizedWeight, set_quantized_weight
+from .slots import move, own_slots
 
 Convert = Callable[[str, nn.Module, QuantizedWeight], bool]
 """Given a layer's path, the layer and its stored weight: gives the layer a weight and returns True, or declines."""
 
+_CPU = torch.device("cpu")
 _STRAYS = (
     r"(vae|first_stage_model|text_encoders|cond_stage_model|clip_vision|model_ema|model_sampling)\."
     r"|(v_pred|ztsnr|betas|(sqrt_\w*)?alphas_cumprod\w*|posterior_\w+)$"
@@ -43,6 +45,21 @@ def _stored_tensors(net: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers, with tied ones once."""
     persistent = net.state_dict().keys()
     return {key: tensor for key, tensor in (*net.named_parameters(), *net.named_buffers()) if key in persistent}
+
+
+def _assign(layer: nn.Module, name: str, stored: QuantizedWeight, dtype: torch.dtype) -> None:
+    empty = getattr(layer, name)
+    if not isinstance(empty, nn.Parameter):  # A buffer keeps the type that its network gave it.
+        setattr(layer, name, stored.dequantize(stored.values.shape, empty.dtype))
+    elif stored.values.itemsize == 1 and stored.values.ndim == 2 and type(layer) is nn.Linear:
+        set_quantized_weight(layer, stored, dtype)
+    else:
+        setattr(layer, name, nn.Parameter(stored.dequantize(stored.values.shape, dtype), requires_grad=False))
+
+
+def _move_own(layer: nn.Module, device: torch.device) -> None:
+    """But for the tensors that have not been read yet."""
+    move([slot for slot in own_slots(layer) if not slot.tensor.is_meta], device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,42 +118,56 @@ class NetworkSpec:
         wanted = {self.naming(key).key for key in _stored_tensors(net)}
         return [key for key in self.checkpoint.without(stored_formats.BOOKKEEPING).tensors if key not in wanted]
 
+    @cached_property
+    def stored_dtypes(self) -> dict[str, torch.dtype]:
+        """By the network's own keys."""
+        return {key: self.checkpoint.dtype(self.naming(key).key) for key in _stored_tensors(self.skeleton)}
+
     @property
     def settings(self) -> Any:
         """The network's own config: `config` with the library's defaults filled in."""
         return self.skeleton.config
 
     def load(
-        self, dtype: torch.dtype, device: torch.device, progress: Progress = silent, convert: Convert | None = None
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        progress: Progress = silent,
+        convert: Convert | None = None,
+        waiting: Sequence[str] = (),
     ) -> nn.Module:
-        """With `convert`, layers are quantized as they arrive, and the dense network never exists."""
+        """With `convert`, layers are quantized on `device` as they arrive, and the dense network never exists.
+
+        The modules at the paths `waiting` end up in RAM. No others pass through it, but for a tensor at a time.
+        """
         tensors = _stored_tensors(self.skeleton)
         net = self._empty()
+        in_ram = {layer for path in waiting for layer in net.get_submodule(path).modules()}
         for done, (key, empty) in enumerate(tensors.items()):
             progress(f"Loading {self.title}", done, len(tensors))
             path, _, name = key.rpartition(".")
             layer = net.get_submodule(path)
+            converts = convert if name == "weight" and isinstance(empty, nn.Parameter) else None
+            bench = _CPU if layer in in_ram and not converts else device
             values, scale = self.read(key)
-            stored = QuantizedWeight(values.to(device), None if scale is None else scale.to(device))
-            if not isinstance(empty, nn.Parameter):  # A buffer keeps the type that its network gave it.
-                setattr(layer, name, stored.dequantize(values.shape, empty.dtype))
-                continue
-            if name == "weight" and convert and convert(path, layer, stored):
-                continue
-            if stored.values.itemsize == 1 and stored.values.ndim == 2 and type(layer) is nn.Linear:
-                set_quantized_weight(layer, stored, dtype)
-            else:
-                setattr(layer, name, nn.Parameter(stored.dequantize(stored.values.shape, dtype), requires_grad=False))
-        return net.to(device).eval()
+            stored = QuantizedWeight(values.to(bench), None if scale is None else scale.to(bench))
+            if not (converts and converts(path, layer, stored)):
+                _assign(layer, name, stored, dtype)
+            if layer in in_ram:
+                _move_own(layer, _CPU)
+        for layer in net.modules():  # For the buffers that are computed.
+            _move_own(layer, _CPU if layer in in_ram else device)
+        return net.eval()
 
     def read(self, key: str) -> QuantizedWeight:
         """One tensor of the network, as the file holds it."""
         source = self.naming(key)
         scale = stored_formats.read_scale(self.checkpoint, source.key)
-        return QuantizedWeight(
-            source.rows(self.checkpoint.read(source.key)),
-            source.rows(scale) if scale is not None and scale.ndim else scale,
-        )
+        if source.parts > 1 and not source.swapped:
+            values = self.checkpoint.read_rows(source.key, source.part, source.parts)
+        else:
+            values = source.rows(self.checkpoint.read(source.key))
+        return QuantizedWeight(values, source.rows(scale) if scale is not None and scale.ndim else scale)
 
     def _empty(self) -> nn.Module:
         try:

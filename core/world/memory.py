@@ -4,12 +4,14 @@ Streaming holds the DiT, the refiner and the VAE together, each with its state. 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from ..families.sana_wm import footprint
 from ..families.sana_wm.parts.roles import REFINER_TEXT_ROLES
+from ..model import memory
 from ..model.memory import GB, budget, report_fit, weight_bytes, with_least_offload
 from ..model.model import Model
 from ..report import Report
@@ -30,6 +32,11 @@ class WorldWorkload:
     @property
     def denoisers(self) -> list[str]:
         return ["dit", "refiner"] if self.refine else ["dit"]
+
+    @property
+    def text_encoders(self) -> list[Sequence[str]]:
+        """Each group works on its own."""
+        return [["text_encoder"], REFINER_TEXT_ROLES] if self.refine else [["text_encoder"]]
 
     def causal(self, model: Model) -> bool:
         """Whether it is decoded a latent frame at a time."""
@@ -63,7 +70,7 @@ def estimate(model: Model, workload: WorldWorkload, device: torch.device) -> dic
     )
 
     def weights(*roles: str) -> int:
-        return sum(weight_bytes(model, role, placement) for role in roles)
+        return sum(weight_bytes(model, role, memory.placement_of(model, role, device)) for role in roles)
 
     at_once = CHUNK + 1 if settings.streaming else frames
     one = model.family.footprint(model.spec("dit"), (channels, at_once, *grid), True, device, placement.dtype)
@@ -76,11 +83,15 @@ def estimate(model: Model, workload: WorldWorkload, device: torch.device) -> dic
     if workload.refine:
         needs = footprint.refiner_bytes(model.spec("refiner"), (channels, frames, *grid), size)
         phases["refiner"] = Phase(weights("refiner"), *needs)
-    phases[_VAE] = Phase(weights("vae"), *_decoding(model, workload, device, size))
+    vae = placement if settings.streaming else memory.placement_of(model, "vae", device)
+    if vae.hardware.device.type == device.type:
+        phases[_VAE] = Phase(weight_bytes(model, "vae", vae), *_decoding(model, workload, device, vae.dtype.itemsize))
+    else:
+        phases[_VAE] = Phase(0)
     if settings.streaming:
         held, carried, at_work = zip(*(vars(phase).values() for phase in phases.values()), strict=True)
         phases = {"stream": Phase(sum(held), sum(carried), max(at_work))}
-    text = max(weights("text_encoder"), weights(*REFINER_TEXT_ROLES) if workload.refine else 0)
+    text = max(weights(*roles) for roles in workload.text_encoders)
     return phases | {_TEXT: Phase(text)}
 
 
@@ -99,29 +110,39 @@ def _decoding(model: Model, workload: WorldWorkload, device: torch.device, size:
 
 def fitted(model: Model, workload: WorldWorkload, device: torch.device, report: Report) -> tuple[Model, WorldWorkload]:
     """The least offload, and the largest VAE tile, that fit the memory preset. It never quantizes unasked."""
+    depth = max(len(model.blocks(role)) for role in workload.denoisers)
+    model = memory.with_room_for_text(memory.as_the_host_asks(model, depth, report), device, workload.text_encoders)
     limit = budget(model, device)
     if limit is not None:
-        model = _offloaded(model, workload, device, limit)
+        model = _offloaded(model, workload, device, limit, depth)
         workload = _tiled(model, workload, device, limit)
-    name, peak = max(estimate(model, workload, device).items(), key=lambda item: item[1].total)
+    phases = estimate(model, workload, device)
+    name, peak = max(phases.items(), key=lambda item: item[1].total)
     needs = f"{peak} for the {name}"
     if limit is None:
         report.engaged["memory"] = f"estimated {needs}"
     else:
         report_fit(model, peak.total, limit, needs, _remedy(name, workload), report)
+    memory.report_ram(_ram_bytes(model, workload, device), device, report)
+    for role in (*workload.denoisers, "vae"):
+        phase = phases.get("stream") or phases[{"dit": "DiT", "vae": _VAE}.get(role, role)]
+        model = memory.with_room(model, role, phase.state + phase.activations, device)
     return model, workload
 
 
-def _offloaded(model: Model, workload: WorldWorkload, device: torch.device, limit: int) -> Model:
+def _ram_bytes(model: Model, workload: WorldWorkload, device: torch.device) -> int:
+    together = [workload.denoisers] if workload.settings.streaming else [[role] for role in workload.denoisers]
+    return max(memory.waiting_bytes(model, roles, device) for roles in (*together, *workload.text_encoders))
+
+
+def _offloaded(model: Model, workload: WorldWorkload, device: torch.device, limit: int, depth: int) -> Model:
     """One count of blocks serves the DiT and the refiner."""
 
     def fits(candidate: Model) -> bool:
         phases = estimate(candidate, workload, device)
         return all(phase.total <= limit for name, phase in phases.items() if name not in (_TEXT, _VAE))
 
-    if estimate(model, workload, device)[_TEXT].total > limit:
-        model = replace(model, accel=replace(model.accel, offload_text_encoder=True))
-    return with_least_offload(model, max(len(model.blocks(role)) for role in workload.denoisers), fits)
+    return with_least_offload(model, depth, fits)
 
 
 def _tiled(model: Model, workload: WorldWorkload, device: torch.device, limit: int) -> WorldWorkload:

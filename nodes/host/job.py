@@ -1,7 +1,7 @@
 """Running inside the host: its device, its progress bar and its cancel button."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import comfy.model_management
@@ -36,17 +36,17 @@ def job(*packages: str) -> Iterator[Bar]:
 
 @contextmanager
 def device_job(*packages: str) -> Iterator[tuple[torch.device, Bar]]:
-    """The host's own models leave the GPU first, as its memory manager cannot see ours."""
+    """For our own families, which share the device with the host's models."""
     with job(*packages) as bar:
+        from .memory import sharing
+
         device = comfy.model_management.get_torch_device()
         try:
-            if device.type != "cpu":
-                comfy.model_management.unload_all_models()
-                comfy.model_management.soft_empty_cache()
-            yield device, bar
+            with nullcontext() if device.type == "cpu" else sharing(device):
+                yield device, bar
         finally:
             comfy.model_management.soft_empty_cache()
-            if device.type == "cuda" and hasattr(torch.accelerator, "empty_host_cache"):
+            if device.type == "cuda" and hasattr(getattr(torch, "accelerator", None), "empty_host_cache"):
                 torch.accelerator.empty_host_cache()  # Pinned RAM that offload no longer holds.
 
 

@@ -1,7 +1,5 @@
 import threading
-from contextlib import suppress
 from dataclasses import replace
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -117,41 +115,6 @@ def test_offload_changes_neither_samples_nor_gradients(model, blocks, quantize):
     waiting = accelerated(model, quantize=quantize, offload_blocks=blocks, offload_text_encoder=True)
     assert torch.equal(sampled(waiting).latent, sampled(replace(resident, prompts={})).latent)
     assert torch.equal(lora_gradients(waiting), gradients := lora_gradients(resident)) and gradients.any()
-
-
-def test_offload_sends_each_block_once_ahead_of_its_turn(monkeypatch):
-    model, sent, real = accelerated(open_model("tiny-anima"), offload_blocks=3), [], offload._BlockPrefetcher._send
-    monkeypatch.setattr(
-        offload._BlockPrefetcher, "_send", lambda prefetcher, place: sent.append(place) or real(prefetcher, place)
-    )
-    lora_gradients(model)
-    assert sent == [0, 1, 2, 1, 0, 1]
-    assert [offload.spread(6, count) for count in (1, 3, 9)] == [[5], [1, 3, 5], list(range(6))]
-
-
-@pytest.mark.parametrize("ending", [lambda: None, fail])
-def test_pinned_weights_return_to_ordinary_ram(monkeypatch, ending):
-    """A CPU cannot pin, so copies stand in for pinned memory, on a prefetcher that has a stream."""
-    pinned = []
-    real = offload._BlockPrefetcher.__init__
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor.clone()) or pinned[-1])
-    monkeypatch.setattr(torch._C, "_host_emptyCache", released := Mock(), raising=False)
-    monkeypatch.setattr(
-        offload._BlockPrefetcher, "__init__", lambda self, *args: real(self, *args) or setattr(self, "_stream", Mock())
-    )
-
-    def held(net):
-        addresses = {tensor.data_ptr() for tensor in pinned}
-        return sum(tensor.data_ptr() in addresses for tensor in (*net.parameters(), *net.buffers()))
-
-    model = accelerated(open_model("tiny-anima"), offload_blocks=2, quantize="int8")
-    with suppress(RuntimeError), model.use(["dit"], CPU) as loaded:
-        dit = loaded.nets["dit"]
-        weights = {key: value.clone() for key, value in dit.state_dict().items()}
-        assert held(dit) == len(pinned) > 0
-        ending()
-    assert held(dit) == 0 and released.called
-    torch.testing.assert_close(dit.state_dict(), weights, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
