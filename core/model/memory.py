@@ -294,8 +294,9 @@ def _with_possible_previews(
             possible.append(preview)
         else:
             report.note(
-                f"A preview of {preview.width}x{preview.height}x{preview.frames} needs an estimated {peak / GB:.1f} GB, "
-                f"more than the {limit / GB:.1f} GB there are, and may fail: lower its size, or the cache's VAE tile."
+                f"A preview of {preview.width}x{preview.height}x{preview.frames} needs an estimated "
+                f"{peak / GB:.1f} GB, more than the {limit / GB:.1f} GB there are, and may fail: "
+                "lower its size, or the cache's VAE tile."
             )
     return replace(workload, previews=tuple(possible))
 

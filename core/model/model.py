@@ -23,7 +23,7 @@ from ..weights.lora import Lora, Site, flat, index_sites, read_lora
 from ..weights.spec import NetworkSpec
 from .base import Family, Loaded
 from .component import Component
-from .placement import DevicePlacement
+from .placement import DevicePlacement, device_for
 from .tokenizers import TokenizerFolder
 
 
@@ -113,8 +113,9 @@ class Model:
         report: Report | None = None,
         training: bool = False,
     ) -> Iterator[Loaded]:
-        """These parts on `device` with their LoRAs and accelerators. Afterwards they are off it and without them."""
+        """These parts on `device` with their LoRAs and accelerators. Only their weights may stay there afterwards."""
         self.check(roles)
+        device = device_for([self.family.parts[role] for role in roles], device)
         placement = self.placement(device, precision, report, training, roles=roles)
         with ExitStack() as stack:
             nets = {}
@@ -139,6 +140,7 @@ class Model:
 
     def arithmetic(self, roles: Sequence[str], device: torch.device, precision: str = "auto") -> str:
         """The number formats that these parts compute in, for cache keys."""
+        device = device_for([self.family.parts[role] for role in roles], device)
         placement = self.placement(device, precision, roles=roles)
         converters = [placement.quantization(role, self.components[role]) for role in roles]
         return " ".join([str(placement.dtype), *(converter.scheme for converter in converters if converter)])

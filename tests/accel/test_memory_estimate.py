@@ -217,7 +217,8 @@ def test_sampling_offloads_the_text_encoder_and_shrinks_vae_tiles():
     model, workload = memory.fitted(
         full_size("tiny-hunyuan15", memory="12GB"), Workload(121, 480, 848, branches=2, vae_tile=256), CPU, report
     )
-    assert model.accel.offload_text_encoder and workload.vae_tile == 192 and "VAE tiles" in report.engaged
+    assert 0 < model.accel.text_blocks < len(model.blocks("text_encoder")) / 2
+    assert workload.vae_tile == 192 and "VAE tiles" in report.engaged
 
 
 @pytest.mark.oracle
