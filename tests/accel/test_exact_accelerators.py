@@ -203,7 +203,7 @@ def test_the_max_tier_fuses_projections_where_it_can(model, graphs, tmp_path):
 @pytest.mark.parametrize(
     ("owner", "name", "calls_allowed", "settings"),
     [
-        (offload._BlockPrefetcher, "pin", 0, {"offload_blocks": 2}),
+        (offload._BlockPrefetcher, "__init__", 0, {"offload_blocks": 2}),
         (offload, "_like", 5, {"offload_blocks": 2}),
         (offload._BlockPrefetcher, "_send", 3, {"offload_blocks": 2}),
         (attention, "_attend", 3, {"attention": "flash", "offload_blocks": 2}),
