@@ -46,7 +46,8 @@ class DevicePlacement:
             return None
         by_kind = {"text encoder": self.settings.quantize_text_encoder, "VAE": self.settings.quantize_vae}
         asked = by_kind.get(part.kind, self.settings.quantize)
-        scheme, why = quantize.choose(asked, part.kind, component.spec, self.hardware, self.dtype)
+        compiled = self.settings.tier in ("compile", "max")
+        scheme, why = quantize.choose(asked, part.kind, component.spec, self.hardware, self.dtype, compiled=compiled)
         if scheme is None:
             if why:
                 self.report.not_engaged[f"{role} quantization"] = why
@@ -118,6 +119,8 @@ class DevicePlacement:
                 f"{component.spec.checkpoint.path} holds tensors that are no part of the {part.title}, "
                 f"such as {unused[0]}: they were left out."
             )
+        if isinstance(conversion, quantize.Converter) and not self.training:
+            stack.enter_context(conversion.running(net, self.report))
         blocks = part.blocks(net)
         if part.kind == "denoiser":
             speed_up(self, stack, net, blocks, plain=not (offloading or updates or self.training))

@@ -38,9 +38,12 @@ def job(*packages: str) -> Iterator[Bar]:
 def device_job(*packages: str) -> Iterator[tuple[torch.device, Bar]]:
     """For our own families, which share the device with the host's models."""
     with job(*packages) as bar:
+        from .int8_kernels import offer_int8_kernels
         from .memory import sharing
 
         device = comfy.model_management.get_torch_device()
+        if device.type == "cuda":
+            offer_int8_kernels()
         try:
             with nullcontext() if device.type == "cpu" else sharing(device):
                 yield device, bar
