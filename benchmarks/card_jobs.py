@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from PIL import Image
 from stand_in_card import CUDA, GIB, family_model
 
 from framekiln.core.data.load import load_dataset
 from framekiln.core.families.opening import open_model
-from framekiln.core.model import memory, vae
+from framekiln.core.model import vae
 from framekiln.core.model.model import Model
 from framekiln.core.pipeline.trainable import FamilyTrainable
 from framekiln.core.pipeline.training import Uncached, train_lora
 from framekiln.core.progress import silent
 from framekiln.core.report import Report
+from framekiln.core.sample.decoding import decode_all
 from framekiln.core.sample.sampler import sample
 from framekiln.core.settings.accel import AccelSettings
 from framekiln.core.settings.dataset import DatasetOptions
@@ -42,16 +42,14 @@ class Jobs:
     def decode(self) -> Figures:
         """With the tile that the sampler picks for this card."""
         model, (width, height), frames = self._model("hunyuan15"), SIZES["hunyuan15"], 121
-        workload = memory.Workload(frames, height, width, branches=2, vae_tile=model.defaults.vae_tile)
-        model, workload = memory.fitted(model, workload, CUDA, Report())
         latent = torch.zeros(1, *model.family.latent_shape(model.spec("vae"), frames, height, width))
-        with self.card.counting() as counts, model.use(["vae"], CUDA) as loaded:
-            pixels = vae.decode(model, loaded, latent, VaeOptions(tile=workload.vae_tile), report=(report := Report()))
+        with self.card.counting() as counts:
+            (pixels,) = decode_all(model, latent, VaeOptions(), CUDA, report := Report())
         assert pixels.shape == (frames, height, width, 3)
-        return _held(counts) | {"tile": workload.vae_tile, "report": report.lines()}
+        return _held(counts) | {"report": report.lines()}
 
     def decode_error(self) -> Figures:
-        """Of a small clip in fp32, against diffusers' decoder on the whole of it."""
+        """Of a small clip in fp32 and in pieces, against diffusers' decoder on the whole of it."""
         from diffusers import AutoencoderKLHunyuanVideo15
 
         model = open_model("tiny-hunyuan15")
@@ -61,7 +59,7 @@ class Jobs:
         latent = torch.randn(1, *model.family.latent_shape(spec, 33, 64, 96), generator=torch.manual_seed(0))
         expected = whole.decode(model.to_raw(latent)).sample[0].permute(1, 2, 3, 0).add(1).div(2).clamp(0, 1)
         with model.use(["vae"], CUDA, precision="fp32") as loaded, torch.backends.cudnn.flags(True, allow_tf32=False):
-            found = vae.decode(model, loaded, latent, VaeOptions(tile=0))
+            found = vae.decode(model, loaded, latent, VaeOptions(tile=0, patch_convolutions=True))
         return {"error": (found - expected).abs().max().item()}
 
     def second_prompt(self, name: str, prompt: str, frames: int) -> Figures:
@@ -147,10 +145,8 @@ class Jobs:
         if name not in SIZES:
             Image.new("RGB", (1024, 1024), "gray").save(source / "0.png")
             return DatasetOptions(source, resolution=1024)
-        from framekiln.core.media.writer import write_mp4
-
-        width, height = SIZES[name]
-        write_mp4(source / "0.mp4", np.full((33, height, width, 3), 128, np.uint8), 24)
+        first, *rest = (Image.new("L", SIZES[name], shade) for shade in range(40))
+        first.save(source / "0.png", save_all=True, append_images=rest, duration=1000 / 24)
         return DatasetOptions(source, resolution=640, frames=33)
 
 

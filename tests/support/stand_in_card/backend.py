@@ -5,16 +5,16 @@ tensor subclasses. A kernel here runs the CPU's on the same memory, or at full s
 """
 
 import warnings
-from contextlib import contextmanager
 from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
+from torch._C import DispatchKey, DispatchKeySet
 from torch.utils.flop_counter import flop_registry
 
 from . import cuda_only
-from .memory import SMALL, bind, blank, block_of, fill_of, inner, placed, touched_bytes, with_values
+from .memory import CPU, META, SMALL, Layout, block_of, fill_of, is_blank, moved, placed, touched_bytes, values_of
 from .native import shim
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ aten = torch.ops.aten
 _HAVE_NO_CPU_KERNEL = ("_foreach_", "convolution", "copy_", "native_group_norm", "native_layer_norm")
 """PyTorch composes these of other operators, where CUDA has one kernel."""
 _METADATA_ONLY = ("set_", "is_set_to")
-_UNWRITTEN = ("empty", "empty_strided", "resize_")
+_NO_LAUNCH = ("empty", "empty_strided", "resize_", "_local_scalar_dense")
 _INDEXING = ("index", "_index_put_impl_")
 _READS_BACK = ("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "repeat_interleave")
 _READS_BACK += ("_unique", "_unique2", "unique_dim", "unique_consecutive")
@@ -30,15 +30,22 @@ _ONLY_WRITES = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "be
 _GATHERS = ("index", "index_select", "gather")
 _KEEP_ZERO = ("abs", "pow", "div", "sum", "mean", "max", "amax", "linalg_vector_norm", "copy_")
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_ABOVE_THE_BACKEND = (
+    DispatchKeySet(DispatchKey.AutogradFunctionality)
+    | DispatchKeySet(DispatchKey.ADInplaceOrView)
+    | DispatchKeySet(DispatchKey.AutocastCPU)
+    | DispatchKeySet(DispatchKey.Python)
+    | DispatchKeySet(DispatchKey.PythonTLSSnapshot)
+)
 
 
-def _mapped(function, value):
-    if isinstance(value, Tensor):
+def _mapped(function, value, kind=Tensor):
+    if isinstance(value, kind):
         return function(value)
-    if isinstance(value, list | tuple):
-        return type(value)([_mapped(function, item) for item in value])
+    if isinstance(value, (list, tuple)):
+        return type(value)([_mapped(function, item, kind) for item in value])
     if isinstance(value, dict):
-        return {key: _mapped(function, item) for key, item in value.items()}
+        return {key: _mapped(function, item, kind) for key, item in value.items()}
     return value
 
 
@@ -46,6 +53,20 @@ def _tensors(value):
     found = []
     _mapped(found.append, value)
     return found
+
+
+def _signature(values, tensors):
+    """All that decides a call's shapes and cost. Its tensors are added to `tensors`."""
+    parts = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            parts += value.shape, value.stride(), value.dtype, value.is_cuda
+        elif isinstance(value, (list, tuple)):
+            parts.append(_signature(value, tensors))
+        elif not isinstance(value, torch.Generator):
+            parts += type(value), value
+    return tuple(parts)
 
 
 def _as_tensor(number):
@@ -57,25 +78,17 @@ def _as_tensor(number):
     return tensor
 
 
-class _Shape(tuple):
-    """A tensor without its memory, as a key or a remembered result."""
+class _Plan(NamedTuple):
+    """For the calls of one signature."""
 
-    @classmethod
-    def of(cls, tensor):
-        return cls((tuple(tensor.shape), tensor.stride(), tensor.dtype))
-
-
-def _revived(value):
-    if isinstance(value, _Shape):
-        return torch.empty_strided(value[0], value[1], dtype=value[2], device="meta")
-    return type(value)(map(_revived, value)) if isinstance(value, list | tuple) else value
-
-
-@contextmanager
-def _below_everything():
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():  # noqa: SIM117
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            yield
+    waits: list[tuple[str, int]]
+    """Why the host waits, and for how many bytes to go up."""
+    reads_back: bool
+    """Whether the shape or type of the result depends on values."""
+    result: Any = None
+    """As `Layout`s. None if it is computed, and not only counted."""
+    counts_only: bool = False
+    is_condition: bool = False
 
 
 class Kernel:
@@ -83,7 +96,7 @@ class Kernel:
         self.card, self.generator, self.operator = card, generator, operator
         self.name = operator.overloadpacket.__name__
         self.run = partial(cuda_only.KERNELS[operator], card) if operator in cuda_only.KERNELS else run or operator
-        self.shapes = {}
+        self._plans, self._costs = {}, {}
 
     @cached_property
     def _takes_tensor(self):
@@ -101,12 +114,12 @@ class Kernel:
     def _resizes(self):
         return self.name == "resize_" or any(argument.is_out for argument in self.operator._schema.arguments)
 
-    def _call(self, args, kwargs):
-        args = [_as_tensor(value) if due else value for value, due in zip(args, self._takes_tensor, strict=False)]
-        return self.run(*args, **kwargs)
+    @cached_property
+    def _is_random(self):
+        return torch.Tag.nondeterministic_seeded in self.operator.tags and "attention" not in self.name
 
     def __call__(self, *args, **kwargs):
-        with _below_everything():
+        with torch._C._ExcludeDispatchKeyGuard(_ABOVE_THE_BACKEND), torch._C.DisableTorchFunction():
             if self.name == "copy_" and args[0].is_cuda != args[1].is_cuda:
                 return self._transfer(*args, **kwargs)
             return self._launch(args, kwargs)
@@ -114,74 +127,80 @@ class Kernel:
     def _transfer(self, target, source, non_blocking=False):
         if not target.numel() or target.is_meta:
             return target
-        in_ram = source if target.is_cuda else target
         self.card.add(**{"up" if target.is_cuda else "down": target.nbytes})
         # From pageable RAM CUDA stages the bytes and returns. Into it, it has to wait.
-        if not non_blocking or not (target.is_cuda or in_ram.is_pinned()):
+        if not non_blocking or not (target.is_cuda or target.is_pinned()):
             self.card.sync("copy to the card" if target.is_cuda else "copy from the card")
-        if not inner(target).is_meta and not (self.card.full_size and target.numel() > SMALL):
-            inner(target).copy_(with_values(source))
+        if not is_blank(target) and not (self.card.full_size and target.numel() > SMALL):
+            values_of(target).copy_(values_of(source))
         return target
 
     def _launch(self, args, kwargs):
+        card, inputs = self.card, []
+        key = _signature((*args, *kwargs.values()), inputs), *kwargs, len(set(map(id, inputs)))
+        key += card.full_size, card.capability, card.flash
         written = [args[place] if place < len(args) else kwargs.get(name) for place, name in self._writes]
-        inputs = _tensors((args, kwargs))
-        reads_back = self._check_devices(args, inputs)
-        result = self._compute(args, kwargs, inputs, _tensors(written), reads_back)
+        plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(args, kwargs, inputs, written))
+        for why, size in plan.waits:
+            card.add(up=size)
+            card.sync(why)
+        result = (self._pretend if plan.counts_only else self._compute)(plan, args, kwargs, inputs, written)
         if written:
             returns = len(self.operator._schema.returns)
             result = written[0] if returns == 1 else tuple(written[:returns]) or None
-        if self.name not in _UNWRITTEN and self.name != "_local_scalar_dense":
-            self._count(args, kwargs, inputs, _tensors(written), result)
+        if plan.reads_back or key not in self._costs:
+            self._costs[key] = self._cost(args, kwargs, inputs, _tensors(written), result)
+        if cost := self._costs[key]:
+            card.launch(self.name, *cost)
         return result
 
+    def _plan(self, args, kwargs, inputs, written):
+        plan = self._check_devices(args, inputs)
+        if plan.reads_back or not self.card.full_size:
+            return plan
+        result = self._on_meta(args, kwargs, written)
+        outputs = _tensors(result)
+        if all(tensor.numel() <= SMALL for tensor in (*inputs, *outputs)):
+            return plan
+        is_condition = any(tensor.dtype == torch.bool for tensor in (*inputs[self.name == "copy_" :][:1], *outputs))
+        return plan._replace(result=_mapped(Layout.of, result), counts_only=True, is_condition=is_condition)
+
     def _check_devices(self, args, inputs):
-        """Also counts the operator's syncs, and tells whether the shape or type of its result depends on values."""
-        indices = _tensors(args[1]) if self.name in _INDEXING else []
+        indices, waits = _tensors(args[1]) if self.name in _INDEXING else [], []
         if indices and not args[0].is_cuda:
             raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
-        masked = any(index.dtype == torch.bool and index.is_cuda for index in indices)
+        masked = any(index.dtype == torch.bool for index in indices)
         fills = self.name == "_index_put_impl_" and masked and args[2].is_cpu and args[2].numel() == len(indices) == 1
         for tensor in inputs:
-            if tensor.is_cuda or fills:
+            if tensor.is_cuda or (fills and tensor is args[2]):
                 continue
             if any(tensor is index for index in indices):
-                self.card.add(up=tensor.nbytes)
-                self.card.sync("an index in RAM")
+                waits.append(("an index in RAM", tensor.nbytes))
             elif tensor.ndim or (self.name.endswith("_") and tensor is args[0]):
                 raise RuntimeError(
                     f"Expected all tensors to be on the same device, but {self.name} got cuda:0 and {tensor.device}!"
                 )
-        if reads_back := self.name in _READS_BACK or (masked and not fills):
-            self.card.sync("item" if self.name == "_local_scalar_dense" else self.name)
-        return reads_back
+        reads_back = self.name in _READS_BACK or (masked and not fills)
+        if reads_back and not waits:
+            waits.append(("item" if self.name == "_local_scalar_dense" else self.name, 0))
+        return _Plan(waits, reads_back)
 
-    def _compute(self, args, kwargs, inputs, written, reads_back):
-        card, result, fill = self.card, None, 1
-        real = not card.full_size or reads_back
-        if not real:
-            result, targets = self._shapes(args, kwargs, written if self._resizes else [])
-            real = all(tensor.numel() <= SMALL for tensor in (*inputs, *_tensors(result)))
-        if real:
-            values = {id(tensor): with_values(tensor) for tensor in inputs}
-            result = self._run(*_mapped(lambda tensor: values[id(tensor)], (args, kwargs)))
-            targets = [values[id(tensor)] for tensor in written]
-        elif inputs:
-            fill = self._fill(args, kwargs, inputs, _tensors(result))
-            if self.name == "copy_" and 0 < args[0].nbytes == args[0].untyped_storage().nbytes():
-                block_of(args[0]).fill = fill
+    def _call(self, args, kwargs, device=CPU):
+        args = [_as_tensor(value) if due else value for value, due in zip(args, self._takes_tensor, strict=False)]
+        return self.run(*args, **(kwargs | {"device": device} if "device" in kwargs else kwargs))
+
+    def _compute(self, plan, args, kwargs, inputs, written):
+        values = {id(tensor): values_of(tensor) for tensor in inputs}
+        args, kwargs = _mapped(lambda tensor: values[id(tensor)], (args, kwargs))
+        result = self._draw(args, kwargs) if self._is_random else self._call(args, kwargs)
         if not written:
-            return _mapped(lambda tensor: placed(card, tensor, fill), result)
-        for tensor, target in zip(written, targets, strict=True) if self._resizes else ():
-            if tensor.shape != target.shape:
-                self._resize(tensor, target)
+            return _mapped(partial(placed, self.card), result)
+        for tensor in _tensors(written) if self._resizes else ():
+            if tensor.shape != values[id(tensor)].shape:
+                self._resize(tensor, values[id(tensor)])
         return None
 
-    def _run(self, args, kwargs):
-        if "device" in kwargs:
-            kwargs = kwargs | {"device": torch.device("cpu")}
-        if torch.Tag.nondeterministic_seeded not in self.operator.tags or "attention" in self.name:
-            return self._call(args, kwargs)
+    def _draw(self, args, kwargs):
         generator = kwargs.pop("generator", None) or self.generator
         if generator.device.type != "cuda":
             raise RuntimeError(f"Expected a 'cuda' device type for generator but found '{generator.device.type}'")
@@ -193,58 +212,60 @@ class Kernel:
             generator.set_state(torch.get_rng_state())
             torch.set_rng_state(before)
 
-    def _shapes(self, args, kwargs, resized):
-        """The result on the meta device. Many meta kernels are slow Python, so it is remembered."""
+    def _on_meta(self, args, kwargs, written):
+        """The result, or for an operator that resizes what it writes to, that."""
+        if self.name.startswith(("_fused_adam", "_fused_sgd", "_amp_foreach")) or (written and "foreach" in self.name):
+            return None
         kwargs = {key: value for key, value in kwargs.items() if key != "generator"}
-        if "device" in kwargs:
-            kwargs["device"] = torch.device("meta")
-        if self.name in ("empty", "empty_strided"):
-            return self.run(*args, **kwargs), []
-        if self.name.startswith(("_fused_adam", "_fused_sgd", "_amp_foreach")):
-            return None, []
-        key = repr(_mapped(_Shape.of, (args, kwargs)))
-        if key not in self.shapes:
-            # A number in RAM stays there, where it does not decide the result's type.
-            blanks = {id(x): blank(x) if x.is_cuda else x for x in _tensors((args, kwargs))}
-            args, kwargs = _mapped(lambda tensor: blanks[id(tensor)], (args, kwargs))
-            self.shapes[key] = _mapped(_Shape.of, (self._call(args, kwargs), [blanks[id(x)] for x in resized]))
-        return _revived(self.shapes[key])
+        # A number in RAM stays there, where it does not decide the result's type.
+        blanks = {id(x): Layout.of(x).empty(META) if x.is_cuda else x for x in _tensors((args, kwargs))}
+        result = self._call(*_mapped(lambda tensor: blanks[id(tensor)], (args, kwargs)), META)
+        return [blanks[id(tensor)] for tensor in _tensors(written)] if self._resizes else result
 
-    def _fill(self, args, kwargs, inputs, outputs):
+    def _pretend(self, plan, args, kwargs, inputs, written):
+        if written and self.name != "copy_":
+            for tensor, layout in zip(_tensors(written), plan.result, strict=True) if self._resizes else ():
+                if tensor.shape != layout.shape:
+                    self._resize(tensor, layout.empty(META) if layout.shape.numel() > SMALL else layout.empty(CPU))
+            return None
+        fill = self._fill(plan, args, kwargs, inputs) if inputs else 1
+        if not written:
+            return _mapped(lambda layout: layout.on(self.card, fill), plan.result, Layout)
+        if args[0].nbytes == args[0].untyped_storage().nbytes():
+            block_of(args[0]).fill = fill
+        return None
+
+    def _fill(self, plan, args, kwargs, inputs):
         """Blank tensors read as ones, are finite, and differ from each other by zero, so that trials pass."""
         source = inputs[self.name == "copy_"]
-        if all(tensor.dtype != torch.bool for tensor in (source, *outputs)):
+        if not plan.is_condition:
             if self.name == "sub":
                 return int(len(inputs) < 2 or inputs[0].shape != inputs[1].shape)
-            return int(self.name not in _KEEP_ZERO or fill_of(source) != 0)
+            return int(self.name != "dist" and (self.name not in _KEEP_ZERO or fill_of(source) != 0))
         if torch.Tag.pointwise not in self.operator.tags:
             return int(fill_of(source) != 0)
         args, kwargs = _mapped(lambda x: torch.full((), fill_of(x), dtype=x.dtype), (args, kwargs))
         return int(bool(_tensors(self._call(args, kwargs))[0]))
 
     def _resize(self, tensor, target):
-        if self.card.full_size and target.is_meta == (target.numel() <= SMALL):
-            target = inner(placed(self.card, target))
-        storage = target.untyped_storage()
-        if storage.nbytes() > tensor.untyped_storage().nbytes():
-            bind(self.card, tensor, storage)
-        offset = tensor.storage_offset()
-        aten.set_.source_Storage_storage_offset._op_dk(
-            DispatchKey.CPU, tensor, tensor.untyped_storage(), offset, target.shape, target.stride()
-        )
-        if not target.is_meta and not block_of(tensor).blank:
-            inner(tensor).copy_(target.clone())
+        """To the shape of `target`, which also holds the values if it had to grow."""
+        grows = target.untyped_storage().nbytes() > tensor.untyped_storage().nbytes()
+        if grows:
+            moved(self.card, tensor, source=target)
+        place = tensor.untyped_storage(), tensor.storage_offset(), target.shape, target.stride()
+        aten.set_.source_Storage_storage_offset._op_dk(DispatchKey.CPU, tensor, *place)
 
-    def _count(self, args, kwargs, inputs, written, result):
+    def _cost(self, args, kwargs, inputs, written, result):
+        """The arguments of `Card.launch`, or None if nothing is launched."""
         outputs = written or _tensors(result)
-        if outputs and not any(tensor.numel() for tensor in outputs):
-            return
+        if self.name in _NO_LAUNCH or (outputs and not any(tensor.numel() for tensor in outputs)):
+            return None
         unread = written if self.name in _ONLY_WRITES else _tensors(kwargs.get("out"))
         read = {id(x): touched_bytes(x) for x in inputs if x.is_cuda and not any(x is other for other in unread)}
         if self.name in _GATHERS:
             read[id(args[0])] = min(touched_bytes(args[0]), outputs[0].nbytes)
         traffic = sum(read.values()) + sum(map(touched_bytes, outputs))
-        self.card.launch(self.name, traffic, self._flops(args, kwargs, result), inputs[0].itemsize if inputs else 4)
+        return traffic, self._flops(args, kwargs, result), inputs[0].itemsize if inputs else 4
 
     def _flops(self, args, kwargs, result):
         if self.name in ("_int_mm", "int8_product"):
