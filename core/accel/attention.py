@@ -12,6 +12,7 @@ from torch.nn import functional
 from ..errors import brief
 from ..report import Report
 from .hardware import Hardware
+from .timing import FastPath
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Unmasked attention on [batch, heads, tokens, head size]."""
@@ -35,9 +36,10 @@ def _flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 @torch.compiler.disable
 def _sage(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Version 1 centres the keys in place, and a batch shares them with its prompt's later steps."""
     from sageattention import sageattn
 
-    return sageattn(query, key, value, tensor_layout="HND")
+    return sageattn(query, key.clone(), value, tensor_layout="HND")
 
 
 KERNELS: dict[str, Kernel] = {"cudnn": _cudnn, "flash": _flash, "sage": _sage}
@@ -57,10 +59,10 @@ def unsupported_reason(backend: str, hardware: Hardware, dtype: torch.dtype, tra
 
 
 def choose(asked: str, hardware: Hardware, dtype: torch.dtype, training: bool, report: Report) -> Kernel | None:
-    """None is PyTorch's own choice. `auto` trains with that, as cuDNN plans anew for every shape."""
+    """None is PyTorch's own choice. On Windows that is never flash attention, which its wheels lack."""
     backend = asked
     if asked == "auto":
-        backend = "sdpa" if training or unsupported_reason("cudnn", hardware, dtype, training) else "cudnn"
+        backend = "sdpa" if unsupported_reason("cudnn", hardware, dtype, training) else "cudnn"
     where = f"attention on {hardware.device}"
     if backend != "sdpa":
         why = unsupported_reason(backend, hardware, dtype, training) or _probe(
@@ -97,8 +99,10 @@ def _probe(kernel: Kernel, device: torch.device, dtype: torch.dtype, training: b
     return None
 
 
-def _attend(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    if mask is not None or key.shape[2] == 1:
+def _attend(
+    kernel: Kernel, path: FastPath | None, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    if mask is not None or key.shape[2] == 1 or (path is not None and not path.on):
         return sdpa(query, key, value, mask)
     # Autocast leaves some inputs in fp32, and does not lower them for these kernels as it does for sdpa.
     kind = value.device.type
@@ -112,9 +116,10 @@ def layers_of(net: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def installed(net: nn.Module, kernel: Kernel) -> Iterator[None]:
+def installed(net: nn.Module, kernel: Kernel, path: FastPath | None = None) -> Iterator[None]:
+    """With a `path`, only while that is on."""
     layers = layers_of(net)
-    attend = partial(_attend, kernel)
+    attend = partial(_attend, kernel, path)
     try:
         for layer in layers:
             vars(layer)["attend"] = attend

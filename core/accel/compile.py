@@ -1,6 +1,6 @@
 """The upper speed tiers: compiling block by block, and fusing the query, key and value projections."""
 
-import importlib
+import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,40 +10,59 @@ from torch import Tensor, nn
 
 from ..errors import brief
 from ..report import Report
+from ..weights.stored_formats import FP8
 from .attention import layers_of
 from .blocks import wrapped
+from .hardware import Hardware
+from .timing import FastPath
 
 _GRAPHS = 64
 """A graph per kind of call: first or later step, masked or not, with a LoRA or not, training or not, per device."""
 
 
-def _compile(function: Callable[..., Any], autotune: bool) -> Callable[..., Any]:
+def _compile(function: Callable[..., Any], autotune: bool, whole: bool) -> Callable[..., Any]:
     """Emulating the casts keeps 16-bit results close to the eager ones, at no cost."""
-    return torch.compile(function, dynamic=True, options={"emulate_precision_casts": True, "max_autotune": autotune})
+    options: Any = {"emulate_precision_casts": True, "max_autotune": autotune}
+    return torch.compile(function, fullgraph=whole, dynamic=True, options=options)
+
+
+def compile_path(autotune: bool, report: Report) -> FastPath:
+    return FastPath("compile", "per block, dynamic shapes" + (", autotuned" if autotune else ""), report)
+
+
+def obstacle(blocks: Sequence[nn.Module], hardware: Hardware) -> str | None:
+    """Why compiling would fail, where that is known beforehand."""
+    if hardware.device.type != "cuda":
+        return None
+    if importlib.util.find_spec("triton") is None:
+        return "it needs Triton, which on Windows is the package triton-windows"
+    has_fp8 = any(weight.dtype in FP8 for block in blocks for weight in block.parameters())
+    if has_fp8 and (0, 0) < hardware.capability < (8, 9):
+        return "Triton has no fp8 before the RTX 40 series, so choose int8 to compile"
+    return None
 
 
 @contextmanager
-def compiled(blocks: Sequence[nn.Module], autotune: bool, report: Report) -> Iterator[None]:
+def compiled(
+    blocks: Sequence[nn.Module], path: FastPath, *, autotune: bool = False, whole: bool = False
+) -> Iterator[None]:
     """Blocks share their graphs, and shapes are dynamic, so a new prompt or size compiles nothing.
 
-    If compiling fails, that call and all later ones run eagerly, and the report says so.
+    If compiling fails, that call and all later ones run eagerly, and the report says so. With `whole`, a block that
+    would take more than one graph is such a failure. The backward pass compiles later, and fails in `backward()`.
     """
-    working = True
-    report.engaged["compile"] = "per block, dynamic shapes" + (", autotuned" if autotune else "")
 
     def wrap(place: int, forward: Callable[..., Any]) -> Callable[..., Any]:
-        fast = _compile(forward, autotune)
+        fast = _compile(forward, autotune, whole)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal working
             try:
-                if working:
+                if path.on:
                     with _settings():
                         return fast(*args, **kwargs)
             except torch._dynamo.exc.TorchDynamoException as error:
-                working = False
-                report.engaged.pop("compile", None)
-                report.not_engaged["compile"] = f"it failed ({brief(error)}), so the blocks ran eagerly"
+                path.turn_off(f"it failed ({brief(error)}), so the blocks ran eagerly")
+                path.failed_in_pass = torch.is_grad_enabled()
             return forward(*args, **kwargs)
 
         return call
@@ -56,7 +75,7 @@ def compiled(blocks: Sequence[nn.Module], autotune: bool, report: Report) -> Ite
 def _settings() -> Iterator[None]:
     """Sizes that are equal by chance must not be taken for one size, or another prompt would recompile."""
     shapes: Any = importlib.import_module("torch.fx.experimental._config")
-    with torch._dynamo.config.patch(recompile_limit=_GRAPHS), shapes.patch(use_duck_shape=False):
+    with torch._dynamo.config.patch(cache_size_limit=_GRAPHS), shapes.patch(use_duck_shape=False):
         yield
 
 

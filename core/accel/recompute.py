@@ -32,16 +32,16 @@ _WORDS = {
 
 @dataclass(frozen=True)
 class Room:
-    """What a pass may take beyond what it needs with every block recomputed whole."""
+    """In bytes, given `input_bytes` of a pass's first block."""
 
-    bytes: int
+    spare: Callable[[int], int]
+    """What the pass may take beyond what it needs with every block recomputed whole."""
     everything: Callable[[nn.Module, int], int] | None
-    """What a block holds if it keeps everything, given `input_bytes` of the first block. None if none may."""
+    """What a block holds if it keeps everything. None if none may."""
 
 
 def input_bytes(arguments: Any) -> int:
-    """Of a block's largest argument, which grows with the tokens."""
-    return max((leaf.nbytes for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)), default=0)
+    return sum(leaf.nbytes for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
 
 
 @dataclass
@@ -64,14 +64,15 @@ class _Count:
 
 
 class Recomputation:
-    """Lasts for a run. Until `begin` gives it room, every block is recomputed whole."""
+    """Lasts for a run."""
 
-    def __init__(self, device: torch.device, report: Report, others: Sequence[FastPath] = ()) -> None:
-        """`others` are the network's other fast paths, which change what a block runs."""
+    def __init__(self, device: torch.device, report: Report, others: Sequence[FastPath], *, selective: bool) -> None:
+        """`others` are the network's other fast paths. Unless `selective`, every block is recomputed whole."""
         self._device = device
         self._report = report
         self._others = others
-        self._keeping: FastPath | None = None
+        how = "recomputed blocks skip attention and products as far as their outputs fit (exact)"
+        self._keeping = FastPath("kept outputs", how, report) if selective else None
         self._counts: dict[object, _Count] = {}
         self._shares: dict[str, float] = {}
         self._plans: dict[object, dict[nn.Module, tuple[Keep, int]]] = {}
@@ -87,14 +88,14 @@ class Recomputation:
         """Catching operations costs Python time, which a card that waits for the CPU does not win back."""
         return [*self._others, *([self._keeping] if self._keeping else [])]
 
-    def begin(self, bucket: str, room: Room | None) -> None:
-        """Before each call of the network that will go backward. `room` is None where the memory is not known."""
-        if room and bucket != self._bucket:
+    def begin(self, bucket: str, room: Callable[[], Room]) -> None:
+        """Before each call of the network that will go backward."""
+        if not self._keeping:
+            return
+        if bucket != self._bucket:
             self._release_cache()
-        if room and not self._keeping:
-            self._keeping = FastPath("kept outputs", "recomputed blocks skip what fits (exact)", self._report)
-        self._bucket, self._room, self._counting = bucket, room, None
-        self._plan = None if room else {}
+        self._bucket, self._room = bucket, room()
+        self._counting = self._plan = None
 
     def for_call(self, block: nn.Module, arguments: Any) -> tuple[Keep, KeptOutputs | None]:
         if self._plan is None:
@@ -122,9 +123,9 @@ class Recomputation:
         variant = tuple(path.on for path in self._others)
         count = self._counts.get(variant)
         if not count or not any(outputs.recomputed for _, outputs in count.calls):
-            self._counts[variant] = self._counting = _Count(first_input)
+            self._counts[variant] = self._counting = _Count(max(1, first_input))
             return {}
-        room = int(self._room.bytes * _USED * self._shares.get(self._bucket, 1.0))
+        room = int(max(0, self._room.spare(first_input)) * _USED * self._shares.get(self._bucket, 1.0))
         key = variant, first_input, room, self._keeping.on
         if key not in self._plans:
             limits, everything = count.limits(), self._room.everything
@@ -133,7 +134,9 @@ class Recomputation:
                 below = sum(costs.values(), Counter[nn.Module]())
                 costs[Keep.EVERYTHING] = Counter({b: everything(b, first_input) - below[b] for b in limits})
             self._plans[key] = {block: (keep, limits[block]) for block, keep in fill(list(limits), costs, room).items()}
-        self._describe(Counter(keep for keep, _ in self._plans[key].values()))
+        levels = Counter(keep for keep, _ in self._plans[key].values())
+        self._keeping.idle = not (levels[Keep.ATTENTION] or levels[Keep.PRODUCTS])
+        self._describe(levels)
         return self._plans[key]
 
     def _describe(self, levels: Counter[Keep]) -> None:
@@ -161,6 +164,10 @@ def fill(blocks: Sequence[nn.Module], costs: dict[Keep, Counter[nn.Module]], roo
             if cost[block] or keep == Keep.EVERYTHING:
                 levels[block] = keep
     return levels
+
+
+def bucket_name(rows: int, frames: int, height: int, width: int) -> str:
+    return f"{width}x{height}" + f"x{frames}" * (frames > 1) + f" in batches of {rows}" * (rows > 1)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

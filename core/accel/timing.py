@@ -1,7 +1,7 @@
 """Exact fast paths that are timed against the plain ones, on the card and the batch at hand."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,7 +22,9 @@ class FastPath:
     report: Report
     on: bool = True
     possible: bool = True
-    """False once it has failed, or is known to have nothing to work on."""
+    """False once it has failed or lost."""
+    idle: bool = False
+    """Whether the latest pass gave it nothing to do, so that timing it says nothing."""
     failed_in_pass: bool = False
     """Then a recomputation differs from the forward pass that it repeats."""
 
@@ -47,28 +49,25 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return min(times[1:])
 
 
-def settle(
-    paths: Sequence[FastPath], recorded: Mapping[str, bool], work: Callable[[], object], device: torch.device
-) -> dict[str, bool]:
-    """Turns each path on in turn, and leaves it on unless `work` got slower. Returns the choices, to be recorded."""
-    for path in paths:
-        if path.possible and recorded.get(path.name) is False:
-            path.turn_off("the run began without it on this card")
-    undecided = [path for path in paths if path.possible and path.name not in recorded]
+def settle(undecided: Sequence[FastPath], work: Callable[[], object], device: torch.device) -> dict[str, bool]:
+    """Turns each path on in turn, and leaves it on unless `work` got slower. Returns the choices."""
     for path in undecided:
         path.on = False
     plain = seconds(work, device) if undecided else 0.0
+    chosen = {}
     for path in undecided:
         path.on = path.possible
         fast = seconds(work, device) if path.on else plain
-        if not path.possible:
+        if not path.possible:  # What made it fail may be mended before the run goes on.
             continue
-        if fast > plain:
-            path.turn_off(f"a pass took {fast:.3g} s with it and {plain:.3g} s without")
-        else:
-            path.report.engaged[path.name] = f"{path.how}; a pass took {fast:.3g} s with it and {plain:.3g} s without"
+        timed = f"a pass took {fast:.3g} s with it and {plain:.3g} s without"
+        if fast > plain and not path.idle:
+            path.turn_off(timed)
+        elif not path.idle:
+            path.report.engaged[path.name] = f"{path.how}; {timed}"
             plain = fast
-    return {path.name: path.on for path in paths}
+        chosen[path.name] = path.on
+    return chosen
 
 
 def give_up_one(paths: Sequence[FastPath], error: RuntimeError) -> bool:

@@ -9,7 +9,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from ..accel.kept_outputs import Keep
 from ..accel.quantize import Quantizable
+from ..accel.recompute import Recomputation
 from ..cache.encoders import ForeignCache, Tensors
 from ..errors import KilnError
 from ..progress import Progress
@@ -50,6 +52,8 @@ class Part:
     quantizable: Quantizable | None = None
     block_lists: Sequence[str] = ()
     """Paths of its lists of repeated blocks, in the order in which they run. Blocks are offloaded and compiled."""
+    fp16_safe: bool = False
+    """It stays within fp16's range, so `auto` runs it in fp16 on a card with tensor cores for that alone."""
 
     def blocks(self, net: nn.Module) -> list[nn.Module]:
         return [block for path in self.block_lists for block in net.get_submodule(path).children()]
@@ -91,6 +95,8 @@ class Denoiser(ABC):
         self.loaded = loaded
         self.report = report
         self.checkpointing = checkpointing
+        self.recomputation: Recomputation | None = None
+        """What checkpointed blocks keep. Without one, only their inputs."""
         self.reference = reference or loaded.reference
         self._table: tuple[torch.Size, Any] | None = None
         if not self.reference:
@@ -119,11 +125,15 @@ class Denoiser(ABC):
         return self._table[1]
 
     def _call_block(self, block: nn.Module, *args: Any) -> Any:
-        if self.checkpointing and torch.is_grad_enabled():
-            from torch.utils.checkpoint import checkpoint
+        if not (self.checkpointing and torch.is_grad_enabled()):
+            return block(*args)
+        from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-            return checkpoint(block, *args, use_reentrant=False, preserve_rng_state=False)
-        return block(*args)
+        keep, outputs = self.recomputation.for_call(block, args) if self.recomputation else (Keep.INPUTS, None)
+        if keep == Keep.EVERYTHING:
+            return block(*args)
+        contexts: Any = (lambda: (outputs.recording(), outputs.replaying())) if outputs else noop_context_fn
+        return checkpoint(block, *args, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
 
 
 class Family(ABC):

@@ -12,15 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from .. import schedule
+from ..accel.recompute import Recomputation
 from ..accel.step_cache.run import StepCacheRun
+from ..accel.timing import FastPath
 from ..accel.training_products import training_products
 from ..cache.batch import Batch
 from ..cache.encoders import Tensors
-from ..devices import dtype_name
+from ..devices import dtype_name, uploaded
 from ..model import memory, vae
 from ..model.base import Denoiser
 from ..model.component import Component
 from ..model.model import Model
+from ..model.speed_up import fast_paths_of
 from ..progress import Progress
 from ..report import Report
 from ..sample.conditions import encode_conditions
@@ -37,6 +40,7 @@ from ..weights.lora import Lora, flat, report_loras
 from ..weights.quantized import dense_weight
 from ..weights.updates import Step, merged, steps_of
 from .encoders import FamilyEncoders
+from .rooms import Rooms, training_workload
 
 _IN_BLOCK = re.compile(r"\D*(\d+)_(.*)")
 
@@ -109,15 +113,23 @@ class FamilyTrainable:
         self, adapter: Adapter, settings: TrainSettings, progress: Progress, report: Report
     ) -> Iterator["FamilyNetwork"]:
         vars(self).pop("_borrowed", None)
-        family = self.model.family
+        model, family = self.model, self.model.family
+        if settings.compile_blocks and model.accel.tier in ("eager", "off"):
+            model = replace(model, accel=replace(model.accel, tier="compile"))
+        limit = memory.budget(model, self.device)  # While the weights still count as free memory.
+        checkpointing = settings.gradient_checkpointing
         with (
-            self.model.use(family.denoiser_roles, self.device, progress, report=report, training=True) as loaded,
-            training_products(loaded.nets["dit"], settings, self.device, report),
-            adapter.attached(loaded.nets["dit"], self._weight_reader(loaded.nets["dit"], loaded.dtype)),
+            model.use(family.denoiser_roles, self.device, progress, report=report, training=True) as loaded,
+            training_products(
+                dit := loaded.nets["dit"], settings, self.device, report, family.parts["dit"].quantizable
+            ),
+            adapter.attached(dit, self._weight_reader(dit, loaded.dtype)),
         ):
-            yield FamilyNetwork(
-                self.model, family.denoiser(loaded, report, checkpointing=settings.gradient_checkpointing)
-            )
+            denoiser = family.denoiser(loaded, report, checkpointing=checkpointing)
+            selective = checkpointing and limit is not None and not loaded.reference
+            denoiser.recomputation = Recomputation(self.device, report, fast_paths_of(dit), selective=selective)
+            rooms = Rooms(model, self.device, limit or 0, training_workload(self.layers(), adapter, settings))
+            yield FamilyNetwork(model, denoiser, denoiser.recomputation, rooms)
 
     def _weight_reader(self, net: nn.Module, dtype: torch.dtype) -> ReadWeight:
         """The model's LoRAs run beside their layers, but a DoRA meets the sum."""
@@ -144,6 +156,8 @@ class FamilyTrainable:
 class FamilyNetwork:
     model: Model
     denoiser: Denoiser
+    recomputation: Recomputation
+    rooms: Rooms
 
     @property
     def device(self) -> torch.device:
@@ -157,10 +171,20 @@ class FamilyNetwork:
         self, latents: Tensor, noise: Tensor, levels: Tensor, conditions: Sequence[Tensors], generator: torch.Generator
     ) -> PredictionError:
         """Of the velocity along the straight path from the latent to the noise."""
+        levels = uploaded(levels, self.device)
         prepared = self.denoiser.prepare(conditions)
+        if torch.is_grad_enabled():
+            self.recomputation.begin(*self.rooms.of(latents.shape))
         with self._autocast():
             velocity = self.denoiser(torch.lerp(latents, noise, levels.view(-1, 1, 1, 1, 1)), levels, prepared)
         return PredictionError(velocity - (noise - latents))
+
+    @property
+    def fast_paths(self) -> list[FastPath]:
+        return self.recomputation.fast_paths
+
+    def recover(self, error: RuntimeError) -> bool:
+        return self.recomputation.recover(error)
 
     def check_gradients(self, batch: Batch, level: float, report: Report) -> None:
         """A family's forward is written for training, and its tests check the gradients."""

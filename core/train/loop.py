@@ -16,6 +16,7 @@ from ..settings.train import TrainSettings
 from ..threads import prefetched
 from .adapter.adapter import Adapter
 from .adapter.start import load_start
+from .choices import CHOICES, Choices
 from .loader import BatchLoader, SeededBatch
 from .notes import describe_outcome, describe_previews, describe_resuming, describe_trainer
 from .objective import in_range
@@ -84,6 +85,8 @@ def train(
             previews.encode(partial(progress, "Encoding preview prompts", 0, 1))
         adapter = Adapter(plan.layers, settings, model.device)
         network = stack.enter_context(model.load(adapter, settings, progress, report))
+        logged = [event for event in run.events() if event["event"] == CHOICES] if held else []
+        choices = Choices(network, ranks.gather(logged)[0])
         if plan.start and not first:  # Before the trainer, whose average starts from these weights.
             load_start(adapter, plan.start)
             report.note(f"Started from {plan.start.path.name}.")
@@ -103,7 +106,7 @@ def train(
             board = stack.enter_context(closing(TensorBoardLogger(run, first, report)))
             metadata = describe_run(model, cache, settings, run.folder.name, record["started"])
             writer = RunWriter(held, record["id"], trainer, board, metadata, loader.batches_per_epoch, report)
-        yield from _StepLoop(run, trainer, loader, writer, previews, report, progress).events(DueTasks(*due))
+        yield from _StepLoop(run, trainer, loader, choices, writer, previews, report, progress).events(DueTasks(*due))
         if held:
             held.require_in_place()
             describe_outcome(model, run, loader, report)
@@ -147,6 +150,7 @@ class _StepLoop:
     run: Run
     trainer: Trainer
     loader: BatchLoader
+    choices: Choices
     writer: RunWriter | None
     previews: Previews | None
     """Both are None on the ranks that don't write."""
@@ -172,12 +176,24 @@ class _StepLoop:
         meter = ThroughputMeter(trainer.network.device)
         batches = settings.accumulation
         if trainer.step < settings.steps:
-            trainer.probe_memory(self._cancellable(self.loader.largest()))  # Runs out of memory now, if it ever will.
+            self._try_out()
         positions = range(trainer.step * batches + ranks.rank, settings.steps * batches, ranks.count)
         with closing(prefetched(self.loader.draw, positions, ahead=2)) as draws:
             while trainer.step < settings.steps:
                 yield self._step(self._cancellable(islice(draws, batches // ranks.count)), meter)
                 yield from self._tasks(due_at(trainer.step, settings, bool(self.loader.held_out)))
+
+    def _try_out(self) -> None:
+        """On the largest batch, so that the run is out of memory now if it ever will be."""
+        trainer, draws = self.trainer, list(self.loader.largest())
+
+        def one_pass() -> None:
+            trainer.probe_memory(self._cancellable(draws or [self.loader.draw(0)]))
+
+        if choices := self.choices.make(one_pass):
+            self._log(CHOICES, **choices)
+        else:
+            trainer.probe_memory(self._cancellable(draws))
 
     def _step(self, draws: Iterator[SeededBatch], meter: ThroughputMeter) -> Event:
         trainer, began = self.trainer, time.perf_counter()

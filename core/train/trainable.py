@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
+from ..accel.timing import FastPath
 from ..cache.batch import Batch
 from ..cache.encoders import Encoders, Tensors
 from ..media.types import Sound
@@ -50,7 +51,17 @@ class TrainingNetwork(Protocol):
     def prediction_error(
         self, latents: Tensor, noise: Tensor, levels: Tensor, conditions: Sequence[Tensors], generator: torch.Generator
     ) -> PredictionError:
-        """`levels` holds a noise level in 0..1 per row. `generator` is for any further noise."""
+        """`levels` holds a noise level in 0..1 per row. `generator` is for any further noise.
+
+        `levels` and `conditions` come on the CPU, where they can be read without a wait for the device.
+        """
+
+    @property
+    def fast_paths(self) -> Sequence[FastPath]:
+        """The exact ones that may or may not pay on this device, in the order in which to try them."""
+
+    def recover(self, error: RuntimeError) -> bool:
+        """After a pass has failed: give up what may have caused it. True if the pass is worth taking again."""
 
     def check_gradients(self, batch: Batch, level: float, report: Report) -> None:
         """Before the first step. Raises if the gradients cannot be trusted, and leaves none behind."""

@@ -60,9 +60,7 @@ def graphs(monkeypatch):
         seen.append(graph)
         return graph
 
-    monkeypatch.setattr(
-        tiers, "_compile", lambda function, autotune: torch.compile(function, dynamic=True, backend=backend)
-    )
+    monkeypatch.setattr(tiers, "_compile", lambda function, *_: torch.compile(function, dynamic=True, backend=backend))
     yield seen
     torch.compiler.reset()
 
@@ -187,7 +185,7 @@ def test_the_real_compiler():
 
 
 def test_a_compiler_that_fails_leaves_the_eager_result(model, graphs, monkeypatch):
-    monkeypatch.setattr(tiers, "_compile", lambda function, autotune: torch.compile(function, backend=fail))
+    monkeypatch.setattr(tiers, "_compile", lambda function, *_: torch.compile(function, backend=fail))
     result = sampled(accelerated(model, tier="compile"))
     assert torch.equal(result.latent, sampled(model).latent)
     assert "compile" not in result.report.engaged and "ran eagerly" in result.report.not_engaged["compile"]

@@ -75,6 +75,11 @@ class NoisePredictor:
         with adapter.attached(self.net):
             yield self
 
+    fast_paths = ()
+
+    def recover(self, error):
+        return False
+
     def check_gradients(self, batch, level, report):
         report.note(f"Checked on {len(batch.latents)} item.")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...cache.index import Cache
 from ...errors import KilnError
-from ...files import write_bytes, write_json
+from ...files import delete, read_bytes, write_bytes, write_json
 from ...report import Report
 from ...settings.train import FREE_ON_RESUME, TrainSettings
 from .folder import FORMAT, Run
@@ -26,13 +26,13 @@ def claim(run: Run, settings: dict[str, Any], model: dict[str, str], cache: Cach
         if (precision := before["model"].get("precision", model["precision"])) != model["precision"]:
             report.note(f"The run was trained in {precision} so far, and goes on in {model['precision']}.")
         if run.fork_of and "fork_of" not in before and run.lora.exists():
-            write_bytes(spare := spare_name(run.lora), run.lora.read_bytes())
+            write_bytes(spare := spare_name(run.lora), read_bytes(run.lora))
             report.note(
                 f"An earlier Framekiln made {run.folder.name} and did not record whether it came from {run.fork_of}, "
                 f"so its LoRA so far is kept as {spare.name}."
             )
     else:
-        run.best_file.unlink(missing_ok=True)
+        delete(run.best_file)
     record = {
         "format": FORMAT,
         "id": (continues and before.get("id")) or uuid.uuid4().hex,

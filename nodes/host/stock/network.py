@@ -4,16 +4,20 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import comfy.model_management
 import torch
 from torch import Tensor
 
+from ....core.accel.recompute import Room, bucket_name
+from ....core.accel.timing import FastPath
 from ....core.cache.batch import Batch
 from ....core.cache.encoders import Tensors
 from ....core.devices import uploaded
 from ....core.errors import KilnError, brief, explained
+from ....core.patching import patched
 from ....core.progress import Progress
 from ....core.report import Report
 from ....core.settings.request import Request
@@ -21,7 +25,7 @@ from ....core.train.adapter.adapter import Adapter
 from ....core.train.trainable import PredictionError, Sampled
 from . import objective, preview
 from .backward import footprint
-from .backward.self_check import WrongGradientError, check_step
+from .backward.self_check import WrongGradientError, check_compiled, check_step
 from .encoders import StockEncoders
 from .objective import SOUND, Row
 from .session import Session
@@ -51,6 +55,8 @@ class StockNetwork:
         self._report = report
         self._measured: tuple[int, ...] = ()
         """The most values so far in a batch's conditions, and in its latents."""
+        self._needs: tuple[footprint.Activations, int]
+        """Of the latest batch that was measured, and the bytes that are free for activations."""
 
     @property
     def device(self) -> torch.device:
@@ -77,6 +83,8 @@ class StockNetwork:
             forward = objective.denoiser(
                 self._model, [rows[place] for place in call], self._session.transformer_options
             )
+            if torch.is_grad_enabled() and self._session.tape.recomputation:
+                self._session.tape.recomputation.begin(self._bucket(latents), partial(self._room, len(calls)))
             denoised = self._session.tape.record(forward) if torch.is_grad_enabled() else forward()
             for place, row in zip(call, denoised.split(1), strict=True):
                 errors[place] = objective.stream_errors(self._model, rows[place], row)
@@ -119,15 +127,39 @@ class StockNetwork:
         session = self._session
         self._measured = tuple(map(max, size, self._measured or size))
         forwards = [objective.denoiser(self._model, rows, session.transformer_options) for rows in calls]
-        activations = footprint.measure(session.tape, session.net, session.blocks, forwards)
+        with session.eager():
+            activations = footprint.measure(session.tape, session.net, session.blocks, forwards)
         state = _STATE_BYTES * sum(factor.numel() for factor in self._adapter.parameters.values())
         largest = max(layer.in_features * layer.out_features for _, layer in linear_layers(session.net))
-        session.open(int(_HEADROOM * activations.peak(session.checkpointing)) + state + _WEIGHT_COPIES_BYTES * largest)
+        fixed = state + _WEIGHT_COPIES_BYTES * largest
+        session.open(int(_HEADROOM * activations.peak(session.checkpointing)) + fixed)
+        self._needs = activations, session.free_bytes() - fixed
         loaded, whole = session.patcher.loaded_size(), session.patcher.model_size()
         offloaded = (
             f", and ComfyUI streams {(whole - loaded) / 1e9:.1f} GB of weights from RAM" if loaded < whole else ""
         )
         self._report.engaged["memory"] = f"{session.reserved / 1e9:.1f} GB is kept free for a step{offloaded}"
+
+    def _bucket(self, latents: Tensor) -> str:
+        rows, _, frames, height, width = latents.shape
+        frames = 1 + (frames - 1) * self._stock.media.frame_step
+        return bucket_name(rows, frames, height * self._stock.cell, width * self._stock.cell)
+
+    def _room(self, calls: int) -> Room:
+        """For one of a batch's calls, scaled from the batch that was measured."""
+        activations, free = self._needs
+        least = _HEADROOM * activations.peak(True) / activations.first_inputs
+        return Room(
+            lambda first_input: int(free / calls - least * first_input),
+            lambda block, first_input: activations.blocks[block] * first_input // activations.first_inputs,
+        )
+
+    @property
+    def fast_paths(self) -> list[FastPath]:
+        return self._session.recomputation.fast_paths
+
+    def recover(self, error: RuntimeError) -> bool:
+        return self._session.recomputation.recover(error)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -144,7 +176,7 @@ class StockNetwork:
         session, name = self._session, self._stock.name
         factors = list(self._adapter.parameters.values())
         try:
-            with explained():
+            with explained(), session.eager(), patched(session.tape, recomputation=None):
                 checked = check_step(session.tape, session.net, factors, error)
         except WrongGradientError as fault:
             raise KilnError(
@@ -166,6 +198,9 @@ class StockNetwork:
         )
         if session.checkpointing:
             report.engaged["gradient checkpointing"] = f"{len(session.tape.checkpointed)} blocks"
+        if session.compiling and session.compiling.on:
+            with patched(session.tape, recomputation=None):
+                check_compiled(session.compiling, factors, error)
 
     def _small(self, batch: Batch) -> Batch:
         """A corner of the latent, unless a condition has to match its size."""

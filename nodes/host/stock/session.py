@@ -1,16 +1,21 @@
 """The user's network on its device, made differentiable for a while. Afterwards nothing of ours is left on it."""
 
+import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import comfy.model_management
 import torch
 
+from ....core.accel.compile import compile_path, compiled
+from ....core.accel.recompute import Recomputation
 from ....core.errors import KilnError
+from ....core.patching import patched
 from ....core.report import Report
 from ....core.settings.train import TrainSettings
 from ....core.train.adapter.adapter import Adapter
+from .backward.compiling import obstacle, traceable_weights
 from .backward.frozen import WeightCasts, dense_weight, frozen_linear_layers
 from .backward.kernels import differentiable_kernels, pytorch_attention
 from .backward.tape import Tape
@@ -38,6 +43,12 @@ class Session:
         self._dtype = stock.dtype
         self._casts = WeightCasts()
         self.tape = Tape(self.patcher.load_device, self._casts.refetch)
+        self.compiling = compile_path(False, report) if settings.compile_blocks else None
+        device = self.patcher.load_device
+        self.selective = self.checkpointing and free_bytes(device) is not None
+        others = [self.compiling] if self.compiling else []
+        self.recomputation = Recomputation(device, report, others, selective=self.selective)
+        self.tape.recomputation = self.recomputation
         self._changes: ExitStack | None = None
 
     @property
@@ -62,6 +73,8 @@ class Session:
         self.reserved = max(reserve, self.reserved)
         branches = self._dtype.itemsize * sum(factor.numel() for pair in self._branches.values() for factor in pair)
         with torch.inference_mode():
+            if self.selective:
+                self._evict_others()
             comfy.model_management.load_models_gpu([self.patcher], memory_required=self.reserved + branches)
         with ExitStack() as changes:
             changes.callback(self.patcher.cleanup)
@@ -70,6 +83,7 @@ class Session:
             changes.enter_context(self._casts.installed())
             changes.enter_context(self._frozen_below_bypass_loras())
             changes.enter_context(thawed_weights(self.net))
+            changes.enter_context(self._compiled_blocks())
             changes.enter_context(attached(self._branches, self.net, self.patcher.load_device, self._dtype))
             changes.enter_context(self._adapter.attached(self.net, self._weight))
             if self.checkpointing:
@@ -87,6 +101,34 @@ class Session:
         with torch.inference_mode():  # Takes a preview's merged LoRA out of the weights too.
             comfy.model_management.unload_model_and_clones(self.patcher)
 
+    @contextmanager
+    def eager(self) -> Iterator[None]:
+        """For what watches single layers."""
+        path = self.compiling
+        with patched(path, on=False) if path else nullcontext():
+            yield
+        if path and not path.possible:
+            path.on = False
+
+    def free_bytes(self) -> int:
+        return free_bytes(self.patcher.load_device) or 0
+
+    def _evict_others(self) -> None:
+        """The text encoder and the VAE would sit in memory that the steps can use."""
+        own = [loaded for loaded in comfy.model_management.current_loaded_models if loaded.model is self.patcher]
+        comfy.model_management.free_memory(math.inf, self.patcher.load_device, keep_loaded=own)
+
+    @contextmanager
+    def _compiled_blocks(self) -> Iterator[None]:
+        path = self.compiling
+        if path and path.possible and (why := obstacle(self.patcher, self.blocks)):
+            path.turn_off(why)
+        with ExitStack() as stack:
+            if path and path.possible:
+                stack.enter_context(traceable_weights(self.net))
+                stack.enter_context(compiled(self.blocks, path, whole=True))
+            yield
+
     def _weight(self, path: str) -> torch.Tensor:
         return dense_weight(self.net.get_submodule(path), self._dtype, self.patcher.load_device)
 
@@ -96,11 +138,20 @@ class Session:
         frozen = ExitStack()
         try:
             with self.patcher.use_ejected():
-                frozen.enter_context(frozen_linear_layers(self.net, self._settings, self._report))
+                frozen.enter_context(
+                    frozen_linear_layers(self.net, self._settings, self._report, self.patcher.load_device)
+                )
             yield
         finally:
             with self.patcher.use_ejected():
                 frozen.close()
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """Beyond what the host keeps free. None where the device's memory is the system's."""
+    if device.type in ("cpu", "mps"):
+        return None
+    return int(comfy.model_management.get_free_memory(device) - comfy.model_management.minimum_inference_memory())
 
 
 @torch.inference_mode()
@@ -115,8 +166,8 @@ def _training_clone(stock: StockModel) -> Any:
         if expert:
             comfy.model_management.unload_model_and_clones(expert.patcher)
     patcher = stock.patcher.clone(disable_dynamic=True)
-    compiled = [name for name, value in patcher.object_patches.items() if hasattr(value, "_orig_mod")]
-    for name in compiled:
+    wrapped = [name for name, value in patcher.object_patches.items() if hasattr(value, "_orig_mod")]
+    for name in wrapped:
         del patcher.object_patches[name]
     return patcher
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
 
+from .....core.accel.recompute import input_bytes
 from ..formats import is_plain
 from .tape import Tape
 
@@ -21,12 +22,14 @@ class Activations:
 
     between_blocks: int
     block_inputs: int
-    blocks: list[int]
+    blocks: dict[nn.Module, int]
+    first_inputs: int
+    """Of the first block in each call, by which all the others scale."""
 
     def peak(self, checkpointing: bool) -> int:
         """A block's gradients and temporaries are given as much again as it saves."""
-        largest = max(self.blocks, default=0)
-        kept = self.block_inputs + largest if checkpointing else sum(self.blocks)
+        largest = max(self.blocks.values(), default=0)
+        kept = self.block_inputs + largest if checkpointing else sum(self.blocks.values())
         return self.between_blocks + kept + largest
 
 
@@ -39,6 +42,7 @@ def measure(
     inputs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
     sizes: Counter[object] = Counter()
     inside: list[object] = [None]
+    firsts: list[int | None] = []
 
     def count(tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -47,6 +51,8 @@ def measure(
             sizes[inside[-1]] += storage.nbytes()
 
     def enter(block: nn.Module, args: Any, kwargs: Any) -> None:
+        if firsts[-1] is None:
+            firsts[-1] = input_bytes((args, kwargs))
         inside.append(block)
         for tensor in filter(is_plain, tree_leaves((args, kwargs))):
             # A stream that blocks overwrite is kept once for each of them.
@@ -61,7 +67,9 @@ def measure(
     def one_pass() -> None:
         sizes.clear()
         del inside[1:]
+        firsts.clear()
         for forward in forwards:
+            firsts.append(None)
             forward()
 
     with ExitStack() as stack:
@@ -70,4 +78,5 @@ def measure(
             stack.enter_context(block.register_forward_hook(leave))
         stack.enter_context(saved_tensors_hooks(count, lambda nothing: nothing))
         tape.run(one_pass)
-    return Activations(sizes[None], sizes["inputs"], [sizes[block] for block in blocks])
+    saved = {block: sizes[block] for block in blocks}
+    return Activations(sizes[None], sizes["inputs"], saved, max(1, sum(filter(None, firsts))))

@@ -3,6 +3,7 @@
 Version counters tell which ones were overwritten. The pass is then repeated, and those are copied from then on.
 """
 
+import copy
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,6 +55,12 @@ class Saver:
 
     def begin(self) -> None:
         self._pass = []
+
+    def again(self) -> "Saver":
+        """For a further call of the same code in one pass. The two share what they learn."""
+        twin = copy.copy(self)
+        twin.begin()
+        return twin
 
     def save(self, tensor: Tensor, saved: Saved) -> Saved:
         saved.fetch = self._refetch(tensor)

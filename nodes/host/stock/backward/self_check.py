@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .....core.accel.timing import FastPath
+from .....core.errors import brief
 from .....core.patching import patched
 from ..formats import quantization
 from ..structure import linear_layers
@@ -25,6 +27,8 @@ _RECOMPUTED_WITHIN = 0.02
 """A GPU's 16-bit kernels need not round the same way twice."""
 _ASSUMED_WITHIN = 0.35
 """Rounding a layer's input to 4 bits causes up to 0.2. Any other weight causes about 1.4."""
+_COMPILED_WITHIN = 0.1
+"""Fused kernels round 16 bits in other places."""
 _LEAST_EFFECT = 1e-3
 _FP16_LOSS_SCALE = 2.0**10
 
@@ -59,6 +63,26 @@ def check_step(tape: Tape, net: nn.Module, factors: Sequence[Tensor], error: Cal
     if not any(gradient is not None for gradient in gradients):
         raise WrongGradientError("every layer", "the loss does not depend on the LoRA")
     return Checked(audit.compared, len(flow.reached), sum(gradient is None for gradient in gradients))
+
+
+def check_compiled(path: FastPath, factors: Sequence[Tensor], error: Callable[[], Tensor]) -> None:
+    """Turns the compiled blocks off unless they give the gradient of the eager ones, which has been checked."""
+
+    def gradient() -> Tensor:
+        loss = error().square().mean() * _FP16_LOSS_SCALE
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, factors, materialize_grads=True)])
+
+    with patched(path, on=False):
+        expected = gradient()
+    try:
+        distance = _distance(gradient(), expected)
+    except RuntimeError as failure:
+        if path.on:
+            path.turn_off(f"it failed ({brief(failure)}), so the blocks ran eagerly")
+    else:
+        if path.on and not distance <= _COMPILED_WITHIN:
+            path.turn_off(f"its gradient differed by {distance:.0%} from that of the eager blocks")
+    path.failed_in_pass = False
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:

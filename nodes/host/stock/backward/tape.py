@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from .....core.accel.kept_outputs import Keep, KeptOutputs
+from .....core.accel.recompute import Recomputation
 from .....core.patching import patched
 from .frozen import Fetch
 from .saving import Observer, Saved, Saver, restored
@@ -33,13 +35,19 @@ class Tape:
         self.device = device
         self.refetch = refetch
         self.observer: Observer | None = None
+        self.recomputation: Recomputation | None = None
+        """What blocks keep. Without one, only their inputs."""
         self.mode: Callable[[], AbstractContextManager[Any]] = nullcontext
         """What the network's code runs under."""
         self.checkpointed: set[nn.Module] = set()
         """The blocks that have been recomputed."""
         self._outer = Saver(refetch)
         self._inner: dict[nn.Module, Saver] = {}
+        self._held: dict[nn.Module, Saver] = {}
+        """For what a recomputed block keeps."""
         self._between_blocks = False
+        self._savers: list[Saver] = []
+        """Of this pass's blocks. Each has its own, so that no tensor's place depends on what other blocks keep."""
 
     def run(self, forward: Callable[[], T]) -> T:
         """Under whatever saves tensors at the moment. `forward` may be called again."""
@@ -57,9 +65,11 @@ class Tape:
 
         def one_pass() -> Tensor | None:
             self._outer.begin()
-            with patched(self, _between_blocks=True), saved_tensors_hooks(self.keep, self.unpack):
+            self._savers = []
+            with patched(self, _between_blocks=True), saved_tensors_hooks(partial(self.keep, self._outer), self.unpack):
                 result = forward()
-            return None if self._outer.must_repeat() else result
+            overwritten = [saver.must_repeat() for saver in (self._outer, *self._savers)]
+            return None if any(overwritten) else result
 
         while (result := self.run(one_pass)) is None:
             pass
@@ -70,11 +80,12 @@ class Tape:
         with ExitStack() as stack:
             for block in blocks:
                 self._inner.setdefault(block, Saver(self.refetch))
+                self._held.setdefault(block, Saver(self.refetch))
                 stack.enter_context(patched(block, forward=partial(self._block, block, block.forward)))
             yield
 
-    def keep(self, tensor: Tensor, saved: Saved | None = None) -> Saved:
-        return self.noted(self._outer.save(tensor, saved or Saved()), tensor)
+    def keep(self, saver: Saver, tensor: Tensor, saved: Saved | None = None) -> Saved:
+        return self.noted(saver.save(tensor, saved or Saved()), tensor)
 
     def noted(self, saved: Saved, tensor: Tensor) -> Saved:
         if self.observer:
@@ -90,8 +101,18 @@ class Tape:
     def _block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not (self._between_blocks and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
+        plan = self.recomputation
+        keep, outputs = plan.for_call(block, (args, kwargs)) if plan else (Keep.INPUTS, None)
         with patched(self, _between_blocks=False):
-            return _BlockCall(self, block, forward, self._inner[block]).first(args, kwargs)
+            if keep < Keep.EVERYTHING:
+                held = self._for_this_pass(self._held[block])
+                return _BlockCall(self, block, forward, held, self._inner[block], outputs).first(args, kwargs)
+            with saved_tensors_hooks(partial(self.keep, self._for_this_pass(self._inner[block])), self.unpack):
+                return forward(*args, **kwargs)
+
+    def _for_this_pass(self, saver: Saver) -> Saver:
+        self._savers.append(saver := saver.again())
+        return saver
 
 
 class _Enough(BaseException):
@@ -101,11 +122,22 @@ class _Enough(BaseException):
 class _BlockCall:
     """Keeps a block's inputs, and makes the rest again when backward asks for it."""
 
-    def __init__(self, tape: Tape, block: nn.Module, forward: Callable[..., Any], saver: Saver) -> None:
+    def __init__(
+        self,
+        tape: Tape,
+        block: nn.Module,
+        forward: Callable[..., Any],
+        held: Saver,
+        saver: Saver,
+        outputs: KeptOutputs | None,
+    ) -> None:
         self._tape = tape
         self._block = block
         self._forward = forward
+        self._keep = partial(tape.keep, held)
         self._saver = saver
+        self._recording = outputs.recording if outputs else nullcontext
+        self._replaying = outputs.replaying if outputs else nullcontext
         kind = tape.device.type
         self._autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         self._dropped: list[tuple[weakref.ref[Saved], torch.Size]] = []
@@ -114,7 +146,7 @@ class _BlockCall:
         # Flattening copies the option dictionaries, which the host goes on changing.
         leaves, self._layout = tree_flatten((args, kwargs))
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_inference()}
-        self._inputs = {key: (self._tape.keep(tensor), tensor.requires_grad) for key, tensor in tensors.items()}
+        self._inputs = {key: (self._keep(tensor), tensor.requires_grad) for key, tensor in tensors.items()}
         self._leaves = [(id(leaf), None if id(leaf) in tensors else leaf) for leaf in leaves]
         versions = {key: tensor._version for key, tensor in tensors.items()}
         small = _SMALL * max((tensor.nbytes for tensor in tensors.values()), default=0)
@@ -129,7 +161,7 @@ class _BlockCall:
                 tail.clear()
             return self._tape.noted(saved, tensor)
 
-        with saved_tensors_hooks(drop, self._tape.unpack):
+        with saved_tensors_hooks(drop, self._tape.unpack), self._recording():
             result = self._forward(*args, **kwargs)
         self._written = {key for key, tensor in tensors.items() if tensor._version != versions[key]}
         # With the last gates and factors kept, the recomputation stops short of the block's last product.
@@ -137,7 +169,7 @@ class _BlockCall:
             saved, tensor, version = tail.pop()
             if tensor._version != version:
                 break
-            self._tape.keep(tensor, saved).recompute = None
+            self._keep(tensor, saved).recompute = None
             self._dropped.pop()
         tail.clear()
         return result
@@ -148,7 +180,7 @@ class _BlockCall:
             self._saver.begin()
             with torch.enable_grad(), self._autocast(), self._tape.mode():
                 args, kwargs = self._arguments()
-                with saved_tensors_hooks(self._fill, lambda nothing: nothing), suppress(_Enough):
+                with saved_tensors_hooks(self._fill, lambda nothing: nothing), suppress(_Enough), self._replaying():
                     self._forward(*args, **kwargs)
                     raise RuntimeError("a block saved fewer tensors when it was recomputed")
             if not self._saver.must_repeat():
