@@ -198,7 +198,8 @@ class FamilyNetwork:
         with self._autocast():
             latent = denoise(self.denoiser, encoded, noise, request, every_step, progress).cpu()
         with model.use(["vae"], self.device, progress, precision=request.vae.precision) as loaded:
-            return Sampled(vae.decode(model, loaded, latent, request.vae, partial(progress, "Decoding", 0, 1)))
+            tick = partial(progress, "Decoding", 0, 1)
+            return Sampled(vae.decode(model, loaded, latent, request.vae, tick, self.denoiser.report))
 
     def _autocast(self) -> torch.autocast:
         if self.dtype == torch.float32:

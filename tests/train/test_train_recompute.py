@@ -68,7 +68,7 @@ def test_more_room_means_less_work_and_the_same_gradient(name, monkeypatch):
     with passes(model, monkeypatch, None, gradient_checkpointing=False) as (gradient, _):
         gradient()
         expected, *least = counted(gradient)
-    for spare in (0, 2**17, 2**19, 2**30):
+    for spare in (0, 2**17, 2**20, 2**30):
         with passes(model, monkeypatch, spare) as (gradient, report):
             assert torch.equal(gradient(), expected)
             found, *cost = counted(gradient)
@@ -77,7 +77,7 @@ def test_more_room_means_less_work_and_the_same_gradient(name, monkeypatch):
         said += report.engaged["selective recompute"]
     assert work == sorted(work, reverse=True) and work[0] > work[-1] == least
     assert any(calls == least[0] and flops > least[1] for calls, flops in work), "attention is kept first"
-    assert all(words in said for words in ("everything", "products' outputs", "attention's outputs", "whole"))
+    assert all(words in said for words in ("everything", "products' outputs", "attention's outputs", "whole")), said
 
 
 def test_each_bucket_has_its_own_plan(monkeypatch):

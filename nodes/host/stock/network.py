@@ -212,4 +212,4 @@ class StockNetwork:
     def preview(self, request: Request, encoded: Any, progress: Progress) -> Sampled:
         self._session.pause()
         stock = replace(self._stock, patcher=self._session.patcher).with_lora(self._adapter.export())
-        return preview.sample(stock, self._encoders, request, encoded, progress)
+        return preview.sample(stock, self._encoders, request, encoded, progress, self._report)

@@ -1,6 +1,7 @@
 """Selective recomputation and compiled blocks, on the host's own code."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from pack.core.accel import compile as compiler
 from pack.core.progress import silent
 from pack.core.report import Report
 from pack.core.settings.train import TrainSettings
-from pack.nodes.host.stock import session
+from pack.nodes.host.stock import network, session
 from pack.nodes.host.stock.backward import compiling
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -21,29 +22,32 @@ def passes(case, adapter, **settings):
     report, factors = Report(), list(adapter.parameters.values())
 
     def gradient():
-        parts = torch.autograd.grad(case.our_error(network)[1], factors, materialize_grads=True)
+        parts = torch.autograd.grad(case.our_error(loaded)[1], factors, materialize_grads=True)
         return torch.cat([part.flatten() for part in parts]).double()
 
-    with case.trainable.load(adapter, TrainSettings(**settings), silent, report) as network:
-        network.check_gradients(case.batch(), 0.5, report)
+    with case.trainable.load(adapter, TrainSettings(**settings), silent, report) as loaded:
+        loaded.check_gradients(case.batch(), 0.5, report)
         yield gradient, report
 
 
 @pytest.mark.parametrize("spec", [WAN, UNET], ids=["DiT", "UNet"])
 def test_more_room_means_less_work_and_the_same_gradient(tmp_path, monkeypatch, spec):
-    case, flops, said = Case.of(spec, tmp_path), [], ""
+    """From more room than it needs, down by steps until every block is recomputed whole."""
+    case, flops, spare = Case.of(spec, tmp_path), {}, 2**24
     expected = case.gradient(adapter := case.adapter())
-    for spare in (0, 2**17, 2**19, 2**30):
-        monkeypatch.setattr(session, "free_bytes", lambda device, spare=spare: spare)
-        with passes(case, adapter) as (gradient, report):
-            gradient(), gradient()
+    monkeypatch.setattr(session, "free_bytes", lambda device: 2**24)
+    room = network.StockNetwork._room
+    monkeypatch.setattr(network.StockNetwork, "_room", lambda *args: replace(room(*args), spare=lambda _: spare))
+    with passes(case, adapter) as (gradient, report):
+        gradient()
+        for spare in (2**24, *(2**power for power in range(18, 11, -1)), 0):
             with FlopCounterMode(display=False) as counter:
-                assert distance(gradient(), expected) < 1e-6
-        flops.append(counter.get_total_flops())
-        said += report.engaged["selective recompute"]
-    print(flops, said)
-    assert flops == sorted(flops, reverse=True) and flops[-1] < 0.8 * flops[0]
-    assert all(words in said for words in ("everything", "products' outputs", "whole"))
+                assert distance(gradient(), expected) < 1e-6, spare
+            flops[report.engaged["selective recompute"]] = counter.get_total_flops()
+    print(flops)
+    counts = list(flops.values())
+    assert counts == sorted(counts) and counts[0] < 0.8 * counts[-1]
+    assert all(words in " ".join(flops) for words in ("everything", "products' outputs", "whole"))
 
 
 @pytest.fixture
