@@ -22,7 +22,7 @@ from .index import Cache, index
 from .pending import PendingEntry, missing
 from .pixels import given_pictures, item_pixels, mask_entry
 from .store import KINDS, Store
-from .tiles import remember_tile
+from .tiles import on_trial, remember_tile
 
 SILENT = {"silent": torch.ones(1)}
 """The sound entry of a clip that has none."""
@@ -51,21 +51,22 @@ def build_cache(
     encoded: set[str] = set()
     notes: list[str] = []
     cache = index(encoders, dataset, Store(folder), settings)
-    while True:  # Until the tile is small enough.
-        tiled = encoders if cache.tile == encoders.tile else encoders.with_tile(cache.tile)
-        pending = [entry for entry in missing(cache, progress) if int(entry.key[-8:], 16) % share[1] == share[0]]
-        if settings.import_foreign:
-            keys, notes = import_entries(tiled, cache, pending, roots, progress)
-            imported |= keys
-        todo = {kind: [each for each in pending if each.kind == kind and each.key not in imported] for kind in KINDS}
-        encoded |= {entry.key for entry in pending} - imported
-        _encode_texts(tiled, cache, todo["text"], progress, report)
-        if (tile := _encode_latents(tiled, cache, todo["latents"], progress, report)) is None:
-            break
-        assert cache.tile_file
-        remember_tile(cache.tile_file, tile)
-        gc.collect()  # The error may still hold the tensors of the try that failed.
-        cache = index(encoders, dataset, cache.store, settings)
+    assert cache.tile_file
+    with on_trial(file := cache.tile_file):
+        while True:  # Until the tile is small enough.
+            tiled = encoders if cache.tile == encoders.tile else encoders.with_tile(cache.tile)
+            pending = [entry for entry in missing(cache, progress) if int(entry.key[-8:], 16) % share[1] == share[0]]
+            if settings.import_foreign:
+                keys, notes = import_entries(tiled, cache, pending, roots, progress)
+                imported |= keys
+            todo = {kind: [e for e in pending if e.kind == kind and e.key not in imported] for kind in KINDS}
+            encoded |= {entry.key for entry in pending} - imported
+            _encode_texts(tiled, cache, todo["text"], progress, report)
+            if (tile := _encode_latents(tiled, cache, todo["latents"], progress, report)) is None:
+                break
+            remember_tile(file, tile)
+            gc.collect()  # The error may still hold the tensors of the try that failed.
+            cache = index(encoders, dataset, cache.store, settings)
 
     _encode_pixels(tiled, cache, todo["start"], progress, report)
     _encode_sounds(encoders, cache, todo["sound"], progress, report)

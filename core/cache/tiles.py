@@ -6,7 +6,8 @@ happens to be free on the next day.
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..files import write_json
@@ -31,3 +32,17 @@ def remembered_tile(file: Path) -> int | None:
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
     return int(tile) if tile in SMALLER_TILES and tile else None
+
+
+@contextmanager
+def on_trial(file: Path) -> Iterator[None]:
+    """If memory runs out for good, the tile was not the cause, and those tried in the block are forgotten."""
+    before = remembered_tile(file)
+    try:
+        yield
+    except (MemoryError, RuntimeError):
+        if before:
+            remember_tile(file, before)
+        else:
+            file.unlink(missing_ok=True)
+        raise

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import stand_in_card
 import torch
 from accelerated import sampled
 from kit import CPU, cached, command, pictures
@@ -13,11 +14,13 @@ from framekiln.core.cache.check import check_cache
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
 from framekiln.core.model import vae, vae_fit
+from framekiln.core.model.vae_memory import vae_bytes
 from framekiln.core.pipeline.encoders import FamilyEncoders
 from framekiln.core.report import Report
 from framekiln.core.sample.keeping import UndecodedError, holding, keeping, read_latent
 from framekiln.core.settings.cache import CacheSettings
 from framekiln.core.settings.model import VaeOptions
+from framekiln.core.settings.workload import Workload
 
 WIDE = {"width": 208, "height": 32, "steps": 1}
 
@@ -120,3 +123,25 @@ def test_a_cache_names_the_smaller_tile_in_its_keys_and_keeps_it(tmp_path, monke
     assert check_cache(FamilyEncoders(model, CPU), later, ["latents"]).passed
     later.tile_file.write_text("damaged")
     assert build().tile == 0
+
+
+def test_tiles_that_did_not_help_are_forgotten(tmp_path, monkeypatch):
+    model, source = open_model("tiny-anima"), pictures(tmp_path / "data", 1, (256, 256))
+    refusing(monkeypatch, model, "encode_pixels", lambda *_: True)
+    with pytest.raises(torch.OutOfMemoryError):
+        cached(model, source, tmp_path / "cache", resolution=256)
+    assert not list((tmp_path / "cache").glob("tile-*"))
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("encoding", [False, True])
+def test_the_full_size_estimate_leaves_cudnn_room_above_the_count(card, tmp_path, encoding):
+    with stand_in_card.at_full_size(card):
+        model, device = stand_in_card.family_model("hunyuan15", tmp_path), stand_in_card.CUDA
+        code, shape = (vae.encode, (3, 21, 256, 256)) if encoding else (vae.decode, (32, 6, 16, 16))
+        with model.use(["vae"], device, keep=False) as loaded:
+            weights = card.used
+            with card.counting() as counts:
+                code(model, loaded, torch.zeros(1, *shape), VaeOptions())
+        estimate = vae_bytes(model, Workload(21, 256, 256, vae_tile=256), model.placement(device), encoding=encoding)
+    assert counts.peak - weights < estimate < counts.peak - weights + 2**30 and counts.peak < 4 * 2**30

@@ -105,13 +105,13 @@ def test_a_clip_with_hooks_is_refused_before_anything_is_encoded():
 
 def test_a_vae_that_runs_out_decodes_in_reported_tiles_and_never_caches_the_hosts_own(monkeypatch):
     encoders, report = StockEncoders(stock := StockModel(*tiny.load_tiny_stock())), Report()
-    pixels = torch.randint(256, (1, 64, 192, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    pixels = torch.randint(256, (1, 160, 160, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     latent = stock.vae.encode(pixels / 255)
     expected = encoders.with_tile(128).decode(latent)
 
-    def limited(real, widest):
+    def limited(real, side):
         def run(x):
-            if x.shape[-1] > widest:
+            if x.shape[-2:].numel() > side**2:
                 raise torch.OutOfMemoryError("CUDA out of memory")
             return real(x)
 
