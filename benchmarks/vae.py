@@ -63,7 +63,7 @@ def main() -> None:
         "decode": torch.randn(1, 32, FRAMES // 4 + 1, HEIGHT // 16, WIDTH // 16),
         "encode": torch.rand(1, 3, FRAMES, HEIGHT, WIDTH) * 2 - 1,
     }
-    figures = {}
+    figures: dict[str, float] = {}
     for verb, x in inputs.items():
         code, results = getattr(vae, verb), {}
         side = TILE // 16 if verb == "decode" else TILE
