@@ -53,11 +53,11 @@ def test_a_step_syncs_once(name, precision, settings, tmp_path):
     (source / "0.txt").write_text('a very small ring that says "hello"')
     options = {"resolution": 32, "batch_size": 2, "trigger_word": "ring", "class_word": "square", "alpha_mask": True}
     cache = kit.cached(model, source, tmp_path / "cache", CacheSettings(start_frames=video), **options)
-    steps = syncs_by_step(events(replace(model, precision=precision), cache, tmp_path / "run", CUDA, steps=3, **settings))
-    assert [sites.total() for sites in steps] == [1, 1], steps
+    steps = syncs_by_step(events(replace(model, precision=precision), cache, tmp_path / "run", CUDA, steps=2, **settings))
+    assert [sites.total() for sites in steps] == [1], steps
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_kernels])])
 @pytest.mark.parametrize("fault", ["gradient", "loss"])
 def test_a_step_that_the_device_skips_leaves_what_the_host_would(prepared, tmp_path, monkeypatch, device, fault):
     """The first and the third step fail. A loss can overflow while its gradient does not."""

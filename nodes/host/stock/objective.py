@@ -90,7 +90,9 @@ def noised_row(
     if GIVEN_LATENT in entry:
         first = entry[GIVEN_LATENT][None].float()
         streams = [torch.cat([first, streams[0][:, :, first.shape[2] :]], dim=2), *streams[1:]]
-    with patched(model, latent_shapes=shapes):
+    # The host would upload the latent format's statistics at each use, and wait for them.
+    statistics = {name: uploaded(x, device) for name, x in vars(model.latent_format).items() if isinstance(x, Tensor)}
+    with patched(model, latent_shapes=shapes), patched(model.latent_format, **statistics):
         clean = model.process_latent_in(_packed(streams))
         given = torch.zeros_like(clean) if mask is None else clean * (mask < 1)
         conds = conditioning.model_conds(model, conditioning.from_entry(entry, options), given, mask, shapes)
