@@ -29,7 +29,9 @@ def loud_copy(name, folder):
             tensor *= _GAIN
         elif re.fullmatch(_MODULATIONS, key):
             tensor.unflatten(0, (-1, 3, width))[:, 2] *= _GAIN
-    shutil.copytree(ASSETS / name, folder, ignore=lambda at, names: _weights(names) if "transformer" in at[-11:] else [])
+    shutil.copytree(
+        ASSETS / name, folder, ignore=lambda at, names: _weights(names) if "transformer" in at[-11:] else []
+    )
     save_file(tensors, folder / "transformer" / "diffusion_pytorch_model.safetensors")
     return folder
 

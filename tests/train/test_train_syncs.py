@@ -53,7 +53,9 @@ def test_a_step_syncs_once(name, precision, settings, tmp_path):
     (source / "0.txt").write_text('a very small ring that says "hello"')
     options = {"resolution": 32, "batch_size": 2, "trigger_word": "ring", "class_word": "square", "alpha_mask": True}
     cache = kit.cached(model, source, tmp_path / "cache", CacheSettings(start_frames=video), **options)
-    steps = syncs_by_step(events(replace(model, precision=precision), cache, tmp_path / "run", CUDA, steps=2, **settings))
+    steps = syncs_by_step(
+        events(replace(model, precision=precision), cache, tmp_path / "run", CUDA, steps=2, **settings)
+    )
     assert [sites.total() for sites in steps] == [1], steps
 
 

@@ -23,6 +23,8 @@ _OPTIONS = "options"
 """The CONDITIONING's dictionary, as JSON in a byte tensor. Its tensors lie beside it, under their paths in it."""
 GIVEN = "given"
 """The same for what a start frame or references add to any caption's."""
+_READ_ON_THE_CPU = (_OPTIONS, GIVEN, ".attention_mask", ".pooled_output")
+"""Ends of names. Bringing these back from the device would wait for it."""
 
 _SAMPLER_ONLY = {
     "hooks": "hooks",
@@ -79,11 +81,7 @@ def to_entry(
 
 
 def on_device(entry: Tensors, device: torch.device) -> Tensors:
-    """But for what the host reads in Python, which would have to wait for the device."""
-    return {
-        name: tensor if name in (_OPTIONS, GIVEN) or name.endswith(".attention_mask") else uploaded(tensor, device)
-        for name, tensor in entry.items()
-    }
+    return {name: x if name.endswith(_READ_ON_THE_CPU) else uploaded(x, device) for name, x in entry.items()}
 
 
 def from_entry(entry: Tensors, defaults: Mapping[str, Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """A model's own training objective, from the host's description of how it is sampled."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,9 +91,7 @@ def noised_row(
     if GIVEN_LATENT in entry:
         first = entry[GIVEN_LATENT][None].float()
         streams = [torch.cat([first, streams[0][:, :, first.shape[2] :]], dim=2), *streams[1:]]
-    # The host would upload the latent format's statistics at each use, and wait for them.
-    statistics = {name: uploaded(x, device) for name, x in vars(model.latent_format).items() if isinstance(x, Tensor)}
-    with patched(model, latent_shapes=shapes), patched(model.latent_format, **statistics):
+    with patched(model, latent_shapes=shapes), _tables_on(device, model.latent_format, vars(model.latent_format)):
         clean = model.process_latent_in(_packed(streams))
         given = torch.zeros_like(clean) if mask is None else clean * (mask < 1)
         conds = conditioning.model_conds(model, conditioning.from_entry(entry, options), given, mask, shapes)
@@ -114,7 +113,8 @@ def denoiser(model: Any, rows: Sequence[Row], options: Mapping[str, Any]) -> Cal
         sigma = torch.cat([row.sigma for row in rows])
         keywords = conditioning.keywords([row.conds for row in rows])
         keywords["transformer_options"] = {**options, "sigmas": sigma, "cond_or_uncond": [0]}
-        with patched(model, latent_shapes=rows[0].shapes):
+        tables = _tables_on(sigma.device, model.model_sampling, dict(model.model_sampling.named_buffers()))
+        with patched(model, latent_shapes=rows[0].shapes), tables:
             return model.apply_model(torch.cat([row.noisy for row in rows]), sigma, **keywords)
 
     return denoised
@@ -128,6 +128,11 @@ def stream_errors(model: Any, row: Row, denoised: Tensor) -> list[Tensor]:
     # Sound with a shift of its own is carried on the picture's schedule, which magnifies its error by up to `scale`.
     scale = getattr(model.model_sampling, "audio_scale", 1.0)
     return [picture, *(sound * (1 + row.sigma * (1 / scale - 1)) for sound in sounds)]
+
+
+def _tables_on(device: torch.device, owner: Any, attributes: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """For the while. The host copies to or from a table in RAM at each use, and waits for that."""
+    return patched(owner, **{name: uploaded(x, device) for name, x in attributes.items() if isinstance(x, Tensor)})
 
 
 def _packed(streams: Sequence[Tensor]) -> Tensor:

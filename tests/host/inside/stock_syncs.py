@@ -2,6 +2,7 @@
 environment, on the stand-in card if there is no other. A name is one of natives.py's, or of the file STOCK_MODELS.
 """
 
+# ruff: noqa: E402
 import json
 import logging
 import os
