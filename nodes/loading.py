@@ -23,7 +23,7 @@ _FOLDERS = {
 
 
 def _precision() -> Any:
-    return choice("precision", PRECISIONS, "auto is bf16 on a GPU that has it, and fp32 elsewhere.")
+    return choice("precision", PRECISIONS, "auto is bf16 on a GPU that has it, fp16 on an RTX 20, and else fp32.")
 
 
 def _files(names: dict[str, Any]) -> dict[str, Any]:

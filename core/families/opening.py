@@ -40,6 +40,8 @@ def open_model(
         )
     folder = path if path.is_dir() else None
     family, specs = _from_folder(path, conversions, progress) if folder else _from_file(path)
+    if precision == "fp16" and not family.parts["dit"].fp16_safe:
+        raise KilnError(f"{family.title} is not known to stay within fp16's range: choose auto, bf16 or fp32.")
     for role, file in (files or {}).items():
         if role not in family.parts:
             raise KilnError(

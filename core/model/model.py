@@ -153,7 +153,7 @@ class Model:
         """That these parts compute in when they are used together. `precision` overrides the model's own."""
         if precision != "auto":
             return pick_dtype(precision, device)
-        safe = all(getattr(self.family.parts[role], "fp16_safe", False) for role in roles)
+        safe = all(self.family.parts[role].fp16_safe for role in roles)
         return pick_dtype("auto" if self.precision == "fp16" and not safe else self.precision, device, fp16_safe=safe)
 
     def cache_precision(self, device: torch.device, precision: str = "auto") -> str:

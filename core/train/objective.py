@@ -105,7 +105,7 @@ def training_loss(
     """Weighted mean squared error, in fp32. `generator` draws the noise, unless that is given."""
     noise = torch.randn(batch.latents.shape, generator=generator) if noise is None else noise
     up = partial(uploaded, device=network.device)
-    error = network.prediction_error(up(batch.latents), up(noise), up(levels), batch.conditions, generator)
+    error = network.prediction_error(up(batch.latents), up(noise), levels, batch.conditions, generator)
     return _mean_square(error, loss_weights(up(levels), weighting), up(batch.weights))
 
 
@@ -125,7 +125,7 @@ def preservation_loss(
     noise = torch.randn(batch.latents.shape, generator=generator) if noise is None else noise
     up = partial(uploaded, device=network.device)
     rows = [row for row, conditions in enumerate(batch.class_conditions) if conditions]
-    inputs = up(batch.latents[rows]), up(noise[rows]), up(levels[rows]), list(filter(None, batch.class_conditions))
+    inputs = up(batch.latents[rows]), up(noise[rows]), levels[rows], list(filter(None, batch.class_conditions))
     with torch.no_grad(), adapter.switched_off():
         base = network.prediction_error(*inputs, torch.Generator().set_state(generator.get_state()))
     own = network.prediction_error(*inputs, generator)

@@ -24,7 +24,7 @@ def sampled(model, device=CPU, profiles=None, **request):
     return sample(model, Request(**{"prompt": "a red circle", "steps": 4} | request), device, profiles=profiles)
 
 
-def lora_gradients(model, device=CPU, report=None):
+def lora_gradients(model, device=CPU, report=None, loss_scale=1):
     """Of a LoRA whose factors are all non-zero, on a batch of two captions of unequal length."""
     with model.use(model.family.text_roles, device) as loaded:
         texts = tuple(model.family.encode_text(loaded, text) for text in ("a red circle", "a big blue square"))
@@ -35,9 +35,11 @@ def lora_gradients(model, device=CPU, report=None):
     for parameter in adapter.parameters.values():
         parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 50)
     with FamilyTrainable(model, device).load(adapter, TrainSettings(), silent, report) as network:
-        training_loss(network, batch, torch.tensor([0.3, 0.8]), generator).backward()
+        (loss_scale * training_loss(network, batch, torch.tensor([0.3, 0.8]), generator)).backward()
         # Nothing reads the last block's context, so some of its layers get no gradient.
-        return torch.cat([p.grad.flatten().cpu() for p in adapter.parameters.values() if p.grad is not None])
+        return (
+            torch.cat([p.grad.flatten().cpu() for p in adapter.parameters.values() if p.grad is not None]) / loss_scale
+        )
 
 
 def error(ours, right):

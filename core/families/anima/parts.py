@@ -197,6 +197,7 @@ PARTS = {
         (dit_naming, WeightSlice),
         quantizable=Quantizable(r"transformer_blocks\.\d+\.(attn|ff).*", sensitive=r"transformer_blocks\.\d+\.norm.*"),
         block_lists=("transformer_blocks",),
+        fp16_safe=True,
     ),
     "adapter": Part(
         ADAPTER,
@@ -205,6 +206,7 @@ PARTS = {
         _adapter_from_file,
         lambda weights, config: NetworkSpec(ADAPTER, weights, _build_adapter, config),
         [renamed([("^", prefix)]) for prefix in ("llm_adapter.", "text_conditioner.")],
+        fp16_safe=True,
     ),
     "text_encoder": Part(
         QWEN,

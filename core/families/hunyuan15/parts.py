@@ -232,6 +232,7 @@ PARTS = {
         (names.host, names.repackaged, names.tencent, WeightSlice),
         quantizable=_DIT_LAYERS,
         block_lists=("transformer_blocks",),
+        fp16_safe=True,
     ),
     "text_encoder": Part(
         QWEN,
@@ -251,5 +252,6 @@ PARTS = {
         _vae_from_file,
         lambda weights, config: NetworkSpec(VAE, weights, _build_vae, config),
         quantizable=VAE_LAYERS,
+        fp16_safe=True,
     ),
 }

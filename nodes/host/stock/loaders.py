@@ -170,7 +170,10 @@ def _model(file: Path, files: StockFiles, with_clip: bool = False, with_vae: boo
                 str(file), with_vae, with_clip, embedding_directory=_embeddings(), model_options=options
             )
     if files.precision != "auto":
-        patcher.set_model_compute_dtype(pick_dtype(files.precision, patcher.load_device))
+        dtype = pick_dtype(files.precision, patcher.load_device)
+        if dtype == torch.float16 and dtype not in patcher.model.model_config.supported_inference_dtypes:
+            raise KilnError(f"ComfyUI does not run {file} in fp16, in which it may overflow: leave --precision out.")
+        patcher.set_model_compute_dtype(dtype)
     return patcher, clip, vae
 
 
