@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .errors import KilnError
+from .host import current_host
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _NO_TENSOR_CORES = re.compile(r"GTX|\bMX ?\d|CMP 30HX|\bT\d{3,4}\b")
@@ -57,9 +58,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def uploaded(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """`Tensor.to` that does not wait for the card. A copy from pageable memory waits for all that is queued there."""
+    """`Tensor.to` that does not wait for the card. A large copy from pageable memory waits for its queue to empty."""
     if device.type != "cuda" or tensor.device.type != "cpu":
         return tensor.to(device, dtype)
-    with suppress(RuntimeError):  # With no memory left to pin, the copy is merely slower.
-        tensor = tensor.contiguous().pin_memory()
+    if current_host().pins:
+        with suppress(RuntimeError):  # With no memory left to pin, the copy is merely slower.
+            tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=True).to(dtype or tensor.dtype)

@@ -14,6 +14,7 @@ from ..cache.batch import Batch, BatchReader
 from ..cache.index import Cache, CacheEntry
 from ..data.batches import plan_batches, steps_per_epoch
 from ..errors import KilnError
+from ..host import current_host
 from ..settings.dataset import MediaSpec
 from ..settings.train import TrainSettings
 from .objective import Noise, draw_noise
@@ -44,7 +45,7 @@ class BatchLoader:
         self.held_out = [entry for entry in cache.entries if entry.item.validation]
         if not self.training:
             raise KilnError(f"Every item of {cache.dataset.options.source} is held out: lower the validation split.")
-        self.pinned = settings.pin_memory and device.type == "cuda"
+        self.pinned = settings.pin_memory and device.type == "cuda" and current_host().pins
         self.batches_per_epoch = steps_per_epoch([entry.item for entry in self.training])
         self._plan: tuple[int, Sequence[list[int]]] = (-1, [])
         self._lock = threading.Lock()

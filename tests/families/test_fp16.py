@@ -66,8 +66,14 @@ def test_auto_is_fp16_only_with_tensor_cores_and_for_parts_that_bear_it(name, ca
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", None)
     still, video, world = map(open_model, ("tiny-anima", "tiny-hunyuan15", "tiny-sana-wm"))
-    bearing = [(still, ["dit", "adapter"]), (video, ["dit"]), (video, ["vae"])]
-    others = [(still, ["text_encoder"]), (still, ["vae"]), (video, video.family.text_roles), (world, ["dit"])]
+    bearing = [(still, ["dit", "adapter"]), (video, ["dit"])]
+    others = [
+        (still, ["text_encoder"]),
+        (still, ["vae"]),
+        (video, ["vae"]),
+        (video, video.family.text_roles),
+        (world, ["dit"]),
+    ]
     assert {model.dtype(CUDA, roles=roles) for model, roles in bearing} == {expected}
     assert {model.dtype(CUDA, roles=roles) for model, roles in others} == {
         torch.float32 if expected == torch.float16 else expected

@@ -252,6 +252,5 @@ PARTS = {
         _vae_from_file,
         lambda weights, config: NetworkSpec(VAE, weights, _build_vae, config),
         quantizable=VAE_LAYERS,
-        fp16_safe=True,
     ),
 }
