@@ -49,7 +49,7 @@ class TrainSettings:
     timestep_shift: float | None = setting(None, "Above 1 favours noisy steps.", 0.01, 100)
     save_every: int = setting(250, "Steps between checkpoints. 0 keeps none.", 0, MAX_STEPS)
     gradient_checkpointing: bool = setting(True, "Far less memory, for about a third more time.")
-    pin_memory: bool = setting(False, "Copy batches to a CUDA device without blocking.")
+    pin_memory: bool = setting(False, "Pin batches in the loader's threads, ahead of their step.")
     cache_in_memory: bool = setting(False, "Keep cache entries in RAM once read.")
     store_tags: bool = setting(False, "Write tag counts into the LoRA, where anyone can read them.")
     store_metadata: bool = setting(True, "Without it the LoRA says only which model it is for.")
