@@ -27,10 +27,11 @@ def parts(job: Job, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             yield {f"{mode}_speedup": timed.pop("speedup"), mode: timed}
         return
     counted = counts(job)
+    levels = counted.pop("levels")
     yield {"flops_ratio": counted.pop("flops_ratio"), "counts": counted}
     if not arguments.no_timing:
         setting = next(setting for setting in job.peer.settings if str(setting) == counted["their_setting"])
-        timed = with_few_blocks(job, setting)
+        timed = with_few_blocks(job, setting, levels)
         yield {"speedup": timed.pop("speedup"), "few_blocks": timed}
 
 

@@ -6,10 +6,14 @@ from dataclasses import replace
 import torch
 from harness import DEVICE, relative_error
 from kohya_jobs import Job, Size
+from kohya_keeping import keeping
 from kohya_steps import Side, free_memory, ours, theirs
 from torch import Tensor
 
-_BLOCKS = 2
+from framekiln.core.accel.kept_outputs import Keep
+
+_LEVELS = (Keep.ATTENTION, Keep.PRODUCTS)
+"""Of our blocks. At this size they would keep everything, and recomputation would go unchecked."""
 _TOLERANCE = 1e-4
 _TENSOR_TOLERANCE = 1e-3
 """One factor's gradient can be a small sum of large terms."""
@@ -18,14 +22,13 @@ _TENSOR_TOLERANCE = 1e-3
 def agreement(job: Job) -> dict[str, float]:
     """Relative errors at full width, in fp32 and unquantized, as the two sides round to 8 bits differently."""
     size = Size(min(job.size.frames, 5), 96, 160)
-    job = replace(job, depth=_BLOCKS, size=size, eight_bits=False, dtype=torch.float32)
+    job = replace(job, depth=len(_LEVELS), size=size, eight_bits=False, dtype=torch.float32)
     noise = torch.randn(job.example().latents.shape, generator=torch.Generator().manual_seed(1)).to(DEVICE)
     with torch.backends.cudnn.flags(enabled=False):  # It convolves fp32 in TF32.
-        our_loss, our_gradients = _gradients(ours(job, DEVICE), noise)
+        with keeping(_LEVELS):
+            our_loss, our_gradients = _gradients(ours(job, DEVICE), noise)
         free_memory()
-        # The last that checkpoints is the furthest from the defaults that still works in fp32.
-        setting = [setting for setting in job.peer.settings if setting.checkpointing][-1]
-        their_loss, their_gradients = _gradients(theirs(job, DEVICE, setting), noise)
+        their_loss, their_gradients = _gradients(theirs(job, DEVICE, job.peer.settings[0]), noise)
         free_memory()
 
     assert our_gradients.keys() == their_gradients.keys(), our_gradients.keys() ^ their_gradients.keys()
@@ -42,8 +45,11 @@ def agreement(job: Job) -> dict[str, float]:
 
 def _gradients(opening: AbstractContextManager[Side], noise: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     with opening as side:
-        loss = side.loss(noise, torch.tensor([0.625], device=DEVICE))
-        loss.backward()
+        for _ in range(2):  # Our first pass keeps nothing.
+            for factor in side.factors.values():
+                factor.grad = None
+            loss = side.loss(noise, torch.tensor([0.625], device=DEVICE))
+            loss.backward()
         # The last block's text stream does not reach the loss.
         found = {name: torch.zeros_like(f) if f.grad is None else f.grad for name, f in side.factors.items()}
         return loss.detach(), {name: gradient.flatten() for name, gradient in found.items()}

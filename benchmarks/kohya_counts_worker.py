@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from kohya_jobs import GIB, JOBS, Job
-from kohya_steps import WARM_UP_STEPS, Side, free_memory, ours, theirs
+from kohya_keeping import noting_levels
+from kohya_steps import Side, free_memory, ours, theirs
 from stand_in_card import CUDA, at_full_size, install
 
 _UNLIMITED_GIB = 1024
 
 
-def steady_step(card: Any, opening: AbstractContextManager[Side], warm_up: int) -> dict[str, Any]:
+def steady_step(card: Any, opening: AbstractContextManager[Side]) -> dict[str, Any]:
     with opening as side:
-        for _ in range(warm_up):
-            side.step()
+        side.step()  # It makes the optimizer's state and, on our side, counts what the blocks could keep.
         with card.counting() as counts:
             side.step()
         return {
@@ -34,12 +34,13 @@ def count(job: Job) -> dict[str, Any]:
     card = install(gib=job.card_gb)
     found: dict[str, Any] = {"free_gib": card.free / GIB, "theirs": {}}
     with at_full_size(card):
-        found["ours"] = steady_step(card, ours(job, CUDA, memory="auto"), WARM_UP_STEPS)
+        with noting_levels() as found["levels"]:
+            found["ours"] = steady_step(card, ours(job, CUDA, memory="auto"))
         card.gib = _UNLIMITED_GIB  # So that a setting that does not fit shows by how much.
         for setting in job.peer.settings:
             free_memory()
             assert card.used < GIB // 100, f"{card.used / GIB:.2f} GiB were left on the card."
-            found["theirs"][str(setting)] = steady_step(card, theirs(job, CUDA, setting), warm_up=1)
+            found["theirs"][str(setting)] = steady_step(card, theirs(job, CUDA, setting))
     return found
 
 

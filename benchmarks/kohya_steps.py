@@ -28,15 +28,13 @@ from framekiln.core.settings.accel import AccelSettings
 from framekiln.core.settings.train import TrainSettings
 from framekiln.core.settings.workload import Workload
 from framekiln.core.train.adapter.adapter import Adapter, factor_shapes
+from framekiln.core.train.choices import Choices
 from framekiln.core.train.loader import SeededBatch
 from framekiln.core.train.plan import plan_run
 from framekiln.core.train.trainer import Trainer
 from framekiln.core.weights.header import header_bytes
 from framekiln.core.weights.quantized import QuantizedWeight
 from framekiln.core.weights.spec import NetworkSpec
-
-WARM_UP_STEPS = 2
-"""The first compiles, makes the optimizer's state and, on our side, may only try what fits."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +80,13 @@ def _our_model(job: Job, device: torch.device, folder: Path, memory: str) -> Mod
 
 
 @contextmanager
-def ours(job: Job, device: torch.device, *, memory: str | None = None, compiled: bool = False) -> Iterator[Side]:
-    """Planned, fitted and loaded as in a run. The memory preset is that of the job's card unless one is given."""
+def ours(
+    job: Job, device: torch.device, *, memory: str | None = None, compiled: bool = False, self_timed: bool = False
+) -> Iterator[Side]:
+    """Planned, fitted and loaded as in a run. The memory preset is that of the job's card unless one is given.
+
+    With `self_timed` it first chooses among its fast paths, as a run does. Without, all of them are on.
+    """
     with tempfile.TemporaryDirectory() as folder:
         model = _our_model(job, device, Path(folder), memory or f"{job.card_gb}GB")
         trainable, report = FamilyTrainable(model, device), Report()
@@ -105,8 +108,14 @@ def ours(job: Job, device: torch.device, *, memory: str | None = None, compiled:
         with trainable.load(adapter, settings, silent, report) as network:
             trainer = Trainer(network, adapter, settings)
 
+            def draws() -> list[SeededBatch]:
+                return [SeededBatch(batch, seed=trainer.step, epoch=0, tokens=256)]
+
+            if self_timed:
+                Choices(network, []).make(lambda: trainer.probe_memory(draws()))
+
             def step() -> float:
-                result = trainer.train_step([SeededBatch(batch, seed=trainer.step, epoch=0, tokens=256)])
+                result = trainer.train_step(draws())
                 assert not result.suspects, "Our step was skipped, as its loss or its gradient is not finite."
                 return result.loss
 
