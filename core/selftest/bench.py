@@ -158,10 +158,10 @@ def distance(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return max(errors) if all(map(math.isfinite, errors)) else math.inf
 
 
-def require_engaged(report: Report, feature: str) -> None:
-    """A fallback gives the right values, and so would pass for the fast path."""
-    for name, why in report.not_engaged.items():
-        if feature in name:
-            raise FaultError(f"The run fell back from {name}: {why}.")
-    if not any(feature in name for name in report.engaged):
+def require_engaged(report: Report, feature: str, *others: str) -> None:
+    """A fallback gives the right values, and so would pass for the fast path. `others` report only their failure."""
+    for name in (feature, *others):
+        if name in report.not_engaged:
+            raise FaultError(f"The run fell back from {name}: {report.not_engaged[name]}.")
+    if feature not in report.engaged:
         raise FaultError(f"The run did not use {feature}.")

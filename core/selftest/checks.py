@@ -26,6 +26,7 @@ CHECKS = (
     Check("trim", networks.trim),
     Check("offload-sampling", networks.offload_in_sampling),
     Check("offload-training", networks.offload_in_training),
+    Check("selective-recompute", networks.selective_recompute),
     *(Check(name.replace("_", "-"), partial(products.quantized_layer, name)) for name in products.ROUNDING),
     Check("int8-triton", products.triton_kernels),
     Check("int8-comfyui", products.host_kernels),

@@ -1,7 +1,9 @@
 """Checks on a few blocks of a diffusion model, which is loaded, sampled and trained as in any run."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -10,15 +12,17 @@ import torch
 from torch import Tensor
 
 from ..accel.compile import fused_projections
+from ..accel.recompute import Room
 from ..cache.encoders import Tensors
 from ..families.hunyuan15.trim import Streams
 from ..model.model import Model
+from ..patching import patched
 from ..pipeline.trainable import FamilyTrainable
 from ..report import Report
 from ..settings.train import TrainSettings
 from ..train.adapter.adapter import Adapter
 from . import models
-from .bench import Bench, CannotRunError, Measured, Setup, Work, require_engaged
+from .bench import Bench, CannotRunError, FaultError, Measured, Setup, Work, require_engaged
 
 _LEVEL = 0.6
 _PROMPT = 20
@@ -27,6 +31,7 @@ _LOSS_SCALE = 2.0**10
 """Keeps fp16's gradients in range."""
 _PADDED = {"text": 1000, "glyphs": 256, "image": 729}
 """The tokens that HunyuanVideo 1.5's own pipeline attends to, whatever the prompt."""
+_OFFLOAD = ("dit offload", "pinned offload")
 
 Path = Callable[..., Setup]
 
@@ -40,25 +45,36 @@ def computed_once(bench: Bench) -> None:
 
 
 def fused_qkv(bench: Bench) -> None:
-    against_plain(bench, sampling, "fused QKV", models.anima(bench), fused=True)
+    model = models.anima(bench)
+    if model.placement(bench.device).conversion("dit", model.components["dit"]):
+        raise CannotRunError("this card computes in fp32 from 16-bit weights, which are not fused")
+    against_plain(bench, sampling, ["fused QKV"], model, fused=True)
 
 
 def offload_in_sampling(bench: Bench) -> None:
-    against_plain(bench, sampling, "offload", models.anima(bench, offload_blocks=2))
+    against_plain(bench, sampling, _OFFLOAD, models.anima(bench, offload_blocks=2))
 
 
 def offload_in_training(bench: Bench) -> None:
-    against_plain(bench, training, "offload", models.anima(bench, offload_blocks=2))
+    against_plain(bench, training, _OFFLOAD, models.anima(bench, offload_blocks=2))
+
+
+def selective_recompute(bench: Bench) -> None:
+    """With room for attention's and the products' outputs. The plain path recomputes every block whole."""
+    model, room = models.anima(bench, memory="8GB"), Room(lambda _: sys.maxsize, everything=None)
+    report = against_plain(bench, training, ["selective recompute", "kept outputs"], model, room=room)
+    if "products' outputs" not in (how := report.engaged["selective recompute"]):
+        raise FaultError(f"The run kept too little: {how}.")
 
 
 def compiled_sampling(bench: Bench) -> None:
     with _compiler(bench):
-        against_plain(bench, sampling, "compile", models.anima(bench, tier="compile"))
+        against_plain(bench, sampling, ["compile"], models.anima(bench, tier="compile"))
 
 
 def compiled_training(bench: Bench) -> None:
     with _compiler(bench):
-        against_plain(bench, training, "compile", models.anima(bench, tier="compile"))
+        against_plain(bench, training, ["compile"], models.anima(bench), compile_blocks=True)
 
 
 def trim(bench: Bench) -> None:
@@ -70,11 +86,12 @@ def trim(bench: Bench) -> None:
     bench.compare(fast, plain, bench.result(_padded_sampling(bench, replace(masked, precision="fp32"), Report())))
 
 
-def against_plain(bench: Bench, path: Path, feature: str, model: Model, **options: Any) -> None:
+def against_plain(bench: Bench, path: Path, features: Sequence[str], model: Model, **options: Any) -> Report:
     report = Report()
     fast = bench.measure(path(bench, model, report, **options))
-    require_engaged(report, feature)
+    require_engaged(report, *features)
     bench.compare(fast, plain(bench, path), reference(bench, path))
+    return report
 
 
 def plain(bench: Bench, path: Path) -> Measured:
@@ -104,10 +121,10 @@ def sampling(bench: Bench, model: Model, report: Report, *, fused: bool = False)
 
 
 @contextmanager
-def training(bench: Bench, model: Model, report: Report, **options: Any) -> Iterator[Work]:
+def training(bench: Bench, model: Model, report: Report, room: Room | None = None, **options: Any) -> Iterator[Work]:
     """One step's prediction, and the gradients of a LoRA on every layer, block by block."""
     latent, condition = _picture(bench, model)
-    noise, levels = bench.normal(*latent.shape, seed=2).to(bench.device), torch.full((1,), _LEVEL, device=bench.device)
+    noise, levels = bench.normal(*latent.shape, seed=2).to(bench.device), torch.full((1,), _LEVEL)
     trainable = FamilyTrainable(model, bench.device)
     settings = TrainSettings(**{"rank": 16} | options).filled(model.defaults)
     adapter = Adapter(layers := trainable.layers(), settings, bench.device)
@@ -125,7 +142,10 @@ def training(bench: Bench, model: Model, report: Report, **options: Any) -> Iter
         gradients = [torch.cat([_gradient(factor) for factor in factors]) for factors in blocks.values()]
         return [error + noise - latent, *gradients]
 
-    with trainable.load(adapter, settings, bench.progress, report) as network:
+    with (
+        trainable.load(adapter, settings, bench.progress, report) as network,
+        patched(network.rooms, of=lambda _: ("this picture", lambda: room)) if room else nullcontext(),
+    ):
         yield step
 
 
@@ -164,12 +184,15 @@ def _padded_sampling(bench: Bench, model: Model, report: Report) -> Iterator[Wor
 
 @contextmanager
 def _compiler(bench: Bench) -> Iterator[None]:
-    """Without the pool of worker processes that Inductor would leave running."""
+    """Without the pool of worker processes that Inductor would leave running, and with no error passed over."""
     if bench.device.type != "cpu" and not find_spec("triton"):
         raise CannotRunError("Triton is not installed")
-    if (0, 0) < bench.hardware.capability < (7, 0):
+    if (0, 0) < bench.hardware.capability < (7, 5):
         raise CannotRunError("Triton needs an NVIDIA card from the RTX 20 series on")
-    from torch._inductor import config
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
 
-    with config.patch(compile_threads=1):
+    if dynamo.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        raise CannotRunError("torch.compile is turned off in this process")
+    with inductor.patch(compile_threads=1), dynamo.patch(suppress_errors=False):
         yield

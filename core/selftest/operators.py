@@ -37,6 +37,8 @@ def attention_backend(backend: str, bench: Bench) -> None:
     backward = backend != "sage"
     if backend != "sdpa" and (why := attention.unsupported_reason(backend, bench.hardware, bench.dtype, backward)):
         raise CannotRunError(why)
+    if backend == "flash" and not torch.backends.cuda.is_flash_attention_available():
+        raise CannotRunError("this build of PyTorch lacks it, as those for Windows do")
     report = Report()
     kernel = attention.choose(backend, bench.hardware, bench.dtype, backward, report)
     if kernel is None and backend != "sdpa":
@@ -164,7 +166,7 @@ def gdn_in_triton(bench: Bench) -> None:
     scan = TritonScan()
     if why := scan.obstacle(*_chunk(bench)):
         raise CannotRunError(why)
-    if (0, 0) < bench.hardware.capability < (7, 0):
+    if (0, 0) < bench.hardware.capability < (7, 5):
         raise CannotRunError("Triton needs an NVIDIA card from the RTX 20 series on")
     _gdn(bench, scan)
 

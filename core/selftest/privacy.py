@@ -12,9 +12,12 @@ from ..report import escaped
 # A folder's name may hold spaces and quotes, so everything from a line's first slash to its last one goes.
 _PATH = re.compile(
     r"""
-    (?: (?<=['"]) [^'"\s/\\] [^'"/\\\n]* | [^\s'"(\[=/\\]* )  # From an opening quote, or from the word's start,
-    [/\\] (?: .* [/\\] )?                                     # over all the folders,
-    .*? (?: \.\w{1,12} (?= [\s'":,)\]] ) | (?= ['"] (?!\w) | [:,]\s | \)?\.?$ ) )  # to the end of the file's name.
+    # From an opening quote, or from the start of the word,
+    (?: (?<=['"]) (?<!\w.) [^'"\s/\\] [^'"/\\\n]* | [^\s'"(\[=/\\]* )
+    # over all the folders,
+    [/\\] (?: .* [/\\] )?
+    # to the end of the file's name.
+    .*? (?: \.\w{1,12} (?= [\s'":,)\]] ) | (?= ['"] (?!\w) | [:,]\s | \)?\.?$ ) )
     """,
     re.VERBOSE | re.MULTILINE,
 )

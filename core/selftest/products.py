@@ -21,7 +21,7 @@ ROUNDING = {"int8": 0.03, "fp8_storage": 0.05, "fp8_compute": 0.07, "int4": 0.15
 """About twice what each format's steps cost on normal values: 0.9% for int8 and 2.6% for fp8, each in the weight and
 in the input, and 9% for int4."""
 _TRAINING_ROUNDING = 0.1
-"""int8's error, over the thirty layers in turn that a gradient passes twice."""
+"""int8's error adds up over the layers, forward and then backward."""
 _PROMPT = 77
 """Tokens. So few run through another tiling."""
 
@@ -32,6 +32,8 @@ def quantized_layer(scheme: str, bench: Bench) -> None:
         raise CannotRunError("Apple's GPUs have no fp8 type")
     if scheme == "fp8_compute" and bench.device.type != "cpu" and bench.hardware.capability < (8, 9):
         raise CannotRunError("fp8 arithmetic needs an NVIDIA card from the RTX 40 series on")
+    if scheme == "fp8_compute" and bench.device.type == "cpu" and not _has_fp8_on_a_cpu():
+        raise CannotRunError("this PyTorch has no fp8 product for a CPU")
     converter, report = Converter(scheme, Quantizable(".*"), bench.hardware, bench.dtype), Report()
     fast = bench.measure(_quantized(bench, converter, report))
     if converter.product():
@@ -43,6 +45,10 @@ def quantized_layer(scheme: str, bench: Bench) -> None:
     plain = bench.once("dense layer", lambda: bench.measure(_dense(bench, bench.dtype)))
     exact = bench.once("fp32 layer", lambda: bench.result(_dense(bench, torch.float32)))
     bench.compare(fast, plain, exact, ROUNDING[scheme])
+
+
+def _has_fp8_on_a_cpu() -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm", "CPU")
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class Result:
             parts.append("{ms:.1f} ms".format(**figures))
         if "peak_mib" in figures:
             parts.append("{peak_mib:,.0f} MiB against {plain_peak_mib:,.0f}".format(**figures))
-        if "error" in figures:
+        if figures.get("tolerance"):
             parts.append("error {error:.1e} of {tolerance:.1e} allowed".format(**figures))
         parts += [figures[name] for name in ("outcome", "size") if name in figures]
         return f"{self.name}: {'; '.join(parts)}"

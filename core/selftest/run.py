@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from ..accel import residency
 from ..accel.hardware import describe
 from ..devices import dtype_name
 from ..errors import KilnError
@@ -33,7 +34,9 @@ def self_test(
 ) -> Findings:
     """Checks that are named in `only` run however long they take. The host adds `more`, and its versions."""
     checks = _chosen([*CHECKS, *more], only)
-    began, hardware = time.monotonic(), describe(device)
+    began = time.monotonic()
+    residency.make_room(residency.indexed(device))  # Idle models would bear on the times and on the memory.
+    hardware = describe(device)
     results: list[Result] = []
     cancels: list[BaseException] = []
 

@@ -17,10 +17,6 @@ from .int8_kernels import offer_int8_kernels
 
 
 def self_test_in_host(device: torch.device, progress: Progress, only: Collection[str] = ()) -> Findings:
-    """Idle models leave the card first, so that they bear on neither the times nor the memory."""
-    if device.type != "cpu":
-        comfy.model_management.unload_all_models()
-        comfy.model_management.soft_empty_cache()
     offer_int8_kernels()
     stock = Check("train-and-resume-stock", _tiny_stock)
     return self_test(device, progress, only=only, more=[stock], host={"ComfyUI": comfyui_version.__version__})

@@ -6,20 +6,22 @@ import os
 import platform
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 from kit import CPU, command
 
-from framekiln.core.accel import attention, compile, offload, products
+from framekiln.core.accel import attention, compile, kept_outputs, offload, products
+from framekiln.core.accel.hardware import Hardware
 from framekiln.core.cli.main import main
 from framekiln.core.families.anima import denoiser as anima
 from framekiln.core.families.anima import still
 from framekiln.core.families.hunyuan15 import trim, vae_layers
 from framekiln.core.families.sana_wm.decoding import CausalDecoder
-from framekiln.core.selftest import run
-from framekiln.core.selftest.bench import CannotRunError
+from framekiln.core.progress import silent
+from framekiln.core.selftest import run, training
+from framekiln.core.selftest.bench import Bench, CannotRunError, FaultError
 from framekiln.core.selftest.checks import CHECKS, Check
 from framekiln.core.selftest.privacy import anonymous
 from framekiln.core.selftest.run import self_test
@@ -84,6 +86,8 @@ BREAKS = [
     ("trim", replaced(trim, "trimmed", refuse), "fell back from trim: no kernel image"),
     ("offload-sampling", neighbours_weights, "off by"),
     ("offload-training", neighbours_weights, "off by"),
+    ("selective-recompute", replaced(kept_outputs, "_copied", lambda kept: kept), "off by"),
+    ("selective-recompute", replaced(kept_outputs, "_PRODUCTS", {}), "kept too little"),
     ("int8", changed(quantized, "to_8_bits", wrong_scale), "off by"),
     ("fp8-storage", changed(quantized, "to_8_bits", wrong_scale), "off by"),
     ("fp8-compute", changed(products, "fp8_product", lambda rows: rows * 1.1), "off by"),
@@ -134,6 +138,16 @@ def test_it_passes_here_starts_no_process_and_leaves_nothing(capsys, monkeypatch
     assert checks["train-and-resume"]["bit_equal"] is True
 
 
+@pytest.mark.parametrize("noise, passes", [(0, False), (1e-6, True)])
+def test_a_resume_may_differ_a_little_only_on_a_device_that_does_not_repeat_itself(monkeypatch, noise, passes):
+    monkeypatch.setattr(training, "_unbroken", lambda *args: [torch.ones(99)])
+    monkeypatch.setattr(training, "_resumed", lambda *args: [1.001 + noise * torch.randn(99)])
+    bench = Bench(Hardware(torch.device("cuda", 0)), silent)
+    with nullcontext() if passes else pytest.raises(FaultError, match=r"off by 0\.001, where 0 is allowed"):
+        training.train_and_resume(bench, model=None)
+    assert bench.figures["bit_equal"] is False
+
+
 @pytest.mark.parametrize("name, break_it, fault", BREAKS, ids=[name for name, _, _ in BREAKS])
 def test_it_fails_when_a_fast_path_is_broken(monkeypatch, name, break_it, fault):
     break_it(monkeypatch)
@@ -179,6 +193,9 @@ def test_a_gate_does_not_hide_a_wrong_kernel(monkeypatch):
 
 def test_an_attention_backend_that_falls_back_has_failed(monkeypatch):
     monkeypatch.setattr(attention, "unsupported_reason", lambda *args: None)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)
+    assert "Windows" in self_test(CPU, only=["attention-flash"]).results[0].skipped
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
     monkeypatch.setitem(attention.KERNELS, "cudnn", attention.sdpa)
     monkeypatch.setitem(attention.KERNELS, "flash", refuse)
     sound, broken = self_test(CPU, only=["attention-cudnn", "attention-flash"]).results
@@ -223,6 +240,7 @@ def test_a_crash_is_a_failure_that_comes_first_names_nobody_and_stops_nothing(mo
         (r"\\?\C:\Users\Иван\модель.bin: denied", "<path>: denied"),
         ("['gcc', '-I/home/jane/inc', '-o', '/tmp/inductor_jane/a.so'] failed", "['gcc', '<path>'] failed"),
         ("in ~jane/x and\nin 'Jane Doe/b.png' too", "in <path>\nin '<path>' too"),
+        ("it doesn't exist in a/b", "it doesn't exist in <path>"),
         ("CUDA error: invalid argument", "CUDA error: invalid argument"),
     ],
 )

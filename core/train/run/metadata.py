@@ -89,6 +89,7 @@ def _options(settings: TrainSettings, items: Sequence[Item]) -> dict[str, object
         "schedule_cycles": settings.schedule == "cosine_with_restarts",
         "cut_below": settings.cuts,
         "cut_above": settings.cuts,
+        "int8_products": settings.int8_products != "off",
         "ema_decay": bool(settings.ema_decay),
         "preservation_weight": any(item.class_variants for item in items),
     }
