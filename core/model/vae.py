@@ -54,7 +54,7 @@ def encode(
 
     tries = _tries(model, options, pixels.shape[2:], retile=not keep_tile)
     with convolving(loaded.nets["vae"], loaded.device, loaded.dtype, options.cudnn, report):
-        return model.to_model_space(first_that_fits(attempt, tries, "Encoding", report))
+        return model.to_model_space(first_that_fits(attempt, tries, "Encoding", report, loaded.device))
 
 
 @torch.no_grad()
@@ -82,7 +82,7 @@ def decode(
 
     tries = _tries(model, options, pixel_shape(model, latent))
     with convolving(loaded.nets["vae"], loaded.device, loaded.dtype, options.cudnn, report):
-        pixels = first_that_fits(attempt, tries, "Decoding", report)
+        pixels = first_that_fits(attempt, tries, "Decoding", report, loaded.device)
     frames = rearrange(pixels, "1 c f h w -> f h w c")
     # Clamping would hide an overflow, which the caller should see.
     return frames.nan_to_num_(torch.nan, torch.nan, torch.nan).add_(1).div_(2).clamp_(0, 1)

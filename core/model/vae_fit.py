@@ -7,8 +7,9 @@ import torch
 from ..report import Report
 from ..settings.model import VaeOptions, smaller_tiles
 from ..settings.workload import Workload
-from .memory import budget, weight_bytes
+from .memory import budget, placement_of, weight_bytes, with_room
 from .model import Model
+from .placement import device_for
 from .vae import resolved
 from .vae_memory import vae_bytes
 
@@ -18,13 +19,11 @@ def fitting_tile(
 ) -> int:
     """For pixels of `shape`: frames, height and width. The one asked for if it fits, and the smallest if none does."""
     asked = resolved(model, options).tile or 0
-    if (limit := budget(model, device)) is None:
+    if device_for([model.family.parts["vae"]], device) != device or (limit := budget(model, device)) is None:
         return asked
-    placement = model.placement(device, options.precision, roles=["vae"])
-    room = limit - weight_bytes(model, "vae", placement)
 
     def fits(tile: int) -> bool:
-        return vae_bytes(model, Workload(*shape, vae_tile=tile), placement, options, encoding=encoding) <= room
+        return _needs(model, replace(options, tile=tile), shape, device, encoding) <= limit
 
     tiles = [asked, *smaller_tiles(asked, max(shape[1:]))]
     return next(filter(fits, tiles), tiles[-1])
@@ -32,9 +31,20 @@ def fitting_tile(
 
 def fitted_for_decoding(
     model: Model, options: VaeOptions, shape: tuple[int, int, int], device: torch.device, report: Report
-) -> VaeOptions:
+) -> tuple[Model, VaeOptions]:
     """Windows spills to RAM instead of failing, so waiting for an out-of-memory error is not enough."""
     tile = fitting_tile(model, options, shape, device)
     if tile != resolved(model, options).tile:
         report.engaged["VAE tiles"] = f"{tile} px, to fit the memory (changes values slightly)"
-    return replace(options, tile=tile)
+    options = replace(options, tile=tile)
+    at_work = _needs(model, options, shape, device) - weight_bytes(model, "vae", placement_of(model, "vae", device))
+    return with_room(model, "vae", at_work, device), options
+
+
+def _needs(
+    model: Model, options: VaeOptions, shape: tuple[int, int, int], device: torch.device, encoding: bool = False
+) -> int:
+    """With the weights, in the precision that `options` asks for."""
+    placement = model.placement(device_for([model.family.parts["vae"]], device), options.precision, roles=["vae"])
+    at_work = vae_bytes(model, Workload(*shape, vae_tile=options.tile), placement, options, encoding=encoding)
+    return weight_bytes(model, "vae", placement) + at_work

@@ -18,7 +18,7 @@ def decode_all(
     model: Model, latent: Tensor, options: VaeOptions, device: torch.device, report: Report, progress: Progress = silent
 ) -> Tensor:
     """A model-space latent to [batch, frames, height, width, 3] in 0..1."""
-    options = fitted_for_decoding(model, options, vae.pixel_shape(model, latent), device, report)
+    model, options = fitted_for_decoding(model, options, vae.pixel_shape(model, latent), device, report)
     with model.use(["vae"], device, progress, precision=options.precision, report=report) as loaded:
         clips = []
         for done, row in enumerate(latent.split(1)):

@@ -11,7 +11,7 @@ from ..errors import KilnError, is_out_of_memory
 from ..families.sana_wm.decoding import decode_chunks
 from ..model import vae
 from ..model.base import Loaded
-from ..model.retrying import release_memory
+from ..model.retrying import first_that_fits, release_memory
 from ..progress import Progress
 from ..report import Report
 from ..sample.keeping import holding
@@ -95,14 +95,17 @@ class WalkDecoder:
     def _decode_in_turn(self, loaded: Loaded, latent: Tensor, tiles: list[int]) -> bool:
         """False if memory ran out and there are `tiles` to try."""
         spans = chunks(latent.shape[2])
-        done = count()
-        pieces = (latent[:, :, span.start : span.stop] for span in spans)
+        report = self._plan.report
 
-        def progress(stage: str, *_: int) -> None:
-            self._progress(stage, next(done), spans[-1].stop)
+        def attempt(options: VaeOptions) -> None:
+            done = count()
+            pieces = (latent[:, :, span.start : span.stop] for span in spans)
+            self.drain(
+                decode_chunks(loaded, pieces, report, lambda *_: self._progress("Decoding", next(done), spans[-1].stop))
+            )
 
         try:
-            self.drain(decode_chunks(loaded, pieces, self._plan.report, progress))
+            first_that_fits(attempt, [VaeOptions()], "Decoding", report, loaded.device)
         except (MemoryError, RuntimeError) as error:
             if not (tiles and is_out_of_memory(error)):
                 raise

@@ -10,6 +10,7 @@ from accelerated import sampled
 from kit import CPU, cached, command, pictures
 from PIL import Image
 
+from framekiln.core.accel import residency
 from framekiln.core.cache.check import check_cache
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
@@ -145,3 +146,9 @@ def test_the_full_size_estimate_leaves_cudnn_room_above_the_count(card, tmp_path
                 code(model, loaded, torch.zeros(1, *shape), VaeOptions())
         estimate = vae_bytes(model, Workload(21, 256, 256, vae_tile=256), model.placement(device), encoding=encoding)
     assert counts.peak - weights < estimate < counts.peak - weights + 2**30 and counts.peak < 4 * 2**30
+
+
+def test_idle_networks_leave_the_card_before_any_value_changes(card, monkeypatch):
+    model, device = open_model("tiny-anima"), stand_in_card.CUDA
+    refusing(monkeypatch, model, "decode_pixels", lambda *_: residency.idle_bytes(device))
+    assert "done again with idle networks off the GPU (exact)" in sampled(model, device, **WIDE).describe()
