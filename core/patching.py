@@ -1,7 +1,9 @@
 """Changing an object for a while."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 
@@ -17,3 +19,21 @@ def patched(owner: Any, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             own.pop(name, None)
         own.update(before)
+
+
+def as_forward(function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
+    """`partial`, to stand in for a layer's `forward`.
+
+    The compiler knows a method by its function, and anything else by its identity: a graph for each block and run.
+    """
+    return MethodType(_call, _Partial(function, first))
+
+
+@dataclass
+class _Partial:
+    function: Callable[..., Any]
+    first: tuple[Any, ...]
+
+
+def _call(bound: _Partial, *args: Any, **kwargs: Any) -> Any:
+    return bound.function(*bound.first, *args, **kwargs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..errors import brief
 from ..report import Report
@@ -23,7 +24,7 @@ _GRAPHS = 64
 def _compile(function: Callable[..., Any], autotune: bool, whole: bool) -> Callable[..., Any]:
     """Emulating the casts keeps 16-bit results close to the eager ones, at no cost."""
     options: Any = {"emulate_precision_casts": True, "max_autotune": autotune}
-    return torch.compile(function, fullgraph=whole, dynamic=True, options=options)
+    return torch.compile(function, fullgraph=whole, options=options)
 
 
 def compile_path(autotune: bool, report: Report) -> FastPath:
@@ -46,7 +47,7 @@ def obstacle(blocks: Sequence[nn.Module], hardware: Hardware) -> str | None:
 def compiled(
     blocks: Sequence[nn.Module], path: FastPath, *, autotune: bool = False, whole: bool = False
 ) -> Iterator[None]:
-    """Blocks share their graphs, and shapes are dynamic, so a new prompt or size compiles nothing.
+    """Blocks share their graphs, and the token axes are dynamic, so a new prompt or size compiles nothing.
 
     If compiling fails, that call and all later ones run eagerly, and the report says so. With `whole`, a block that
     would take more than one graph is such a failure. The backward pass compiles later, and fails in `backward()`.
@@ -58,6 +59,7 @@ def compiled(
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
                 if path.on:
+                    _mark_token_axes((args, kwargs))
                     with _settings():
                         return fast(*args, **kwargs)
             except torch._dynamo.exc.TorchDynamoException as error:
@@ -69,6 +71,13 @@ def compiled(
 
     with wrapped(blocks, wrap):
         yield
+
+
+def _mark_token_axes(arguments: Any) -> None:
+    """Any but the last may be one. Widths and plain numbers stay constants, which compiles sooner to faster code."""
+    for leaf in tree_leaves(arguments):
+        if isinstance(leaf, Tensor):
+            torch._dynamo.maybe_mark_dynamic(leaf, list(range(leaf.ndim - 1)))
 
 
 @contextmanager

@@ -60,7 +60,7 @@ def graphs(monkeypatch):
         seen.append(graph)
         return graph
 
-    monkeypatch.setattr(tiers, "_compile", lambda function, *_: torch.compile(function, dynamic=True, backend=backend))
+    monkeypatch.setattr(tiers, "_compile", lambda function, *_: torch.compile(function, backend=backend))
     yield seen
     torch.compiler.reset()
 

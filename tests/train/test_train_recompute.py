@@ -118,21 +118,22 @@ def test_a_block_that_runs_differently_the_second_time_is_not_given_a_wrong_outp
 @pytest.fixture
 def backend(monkeypatch):
     """Traces forward and backward as the compiler does, and runs the graphs as they are."""
+    from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
 
     state = {"graphs": 0, "backward fails": False}
 
     def forward(graph, inputs):
         state["graphs"] += 1
-        return graph
+        return make_boxed_func(graph)
 
     def backward(graph, inputs):
         if state["backward fails"]:
             raise RuntimeError("no kernel image")
-        return graph
+        return make_boxed_func(graph)
 
     traced = aot_autograd(fw_compiler=forward, bw_compiler=backward)
-    monkeypatch.setattr(compiler, "_compile", lambda call, *_: torch.compile(call, dynamic=True, backend=traced))
+    monkeypatch.setattr(compiler, "_compile", lambda call, *_: torch.compile(call, backend=traced))
     torch.compiler.reset()
     yield state
     torch.compiler.reset()

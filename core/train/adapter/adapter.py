@@ -4,13 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...patching import patched
+from ...patching import as_forward, patched
 from ...settings.train import TrainSettings
 from ...weights.factors import SCALED, Factors, fuse, multiply, rank_of
 from ...weights.quantized import dense_weight
@@ -65,7 +64,7 @@ class Adapter:
             for path in self.layers:
                 layer = net.get_submodule(path)
                 scale = self.alpha / self.rank
-                branched = partial(self._forward, layer.forward, self.layers[path], self.lengths.get(path), scale)
+                branched = as_forward(self._forward, layer.forward, self.layers[path], self.lengths.get(path), scale)
                 stack.enter_context(patched(layer, forward=branched))
             stack.enter_context(patched(self, _read=read or (lambda path: dense_weight(net.get_submodule(path)))))
             self.refresh()

@@ -6,7 +6,6 @@ It runs beside its layers. Merged, it could not be taken out of quantized weight
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ....core.errors import KilnError
-from ....core.patching import patched
+from ....core.patching import as_forward, patched
 from ....core.weights.checkpoint import Checkpoint
 from .structure import linear_layers
 
@@ -67,7 +66,7 @@ def attached(branches: Branches, net: nn.Module, device: torch.device, dtype: to
             with torch.inference_mode(False):
                 down, up = (factor.to(device, dtype) for factor in factors)
             layer = net.get_submodule(place)
-            stack.enter_context(patched(layer, forward=partial(_branched, layer.forward, down, up)))
+            stack.enter_context(patched(layer, forward=as_forward(_branched, layer.forward, down, up)))
         yield
 
 

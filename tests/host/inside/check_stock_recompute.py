@@ -53,12 +53,16 @@ def test_more_room_means_less_work_and_the_same_gradient(tmp_path, monkeypatch, 
 @pytest.fixture
 def graphs(monkeypatch):
     """Traces forward and backward as the compiler does, and runs the graphs as they are."""
+    from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
 
     made = []
-    traced = aot_autograd(fw_compiler=lambda graph, _: made.append(graph) or graph, bw_compiler=lambda graph, _: graph)
+    traced = aot_autograd(
+        fw_compiler=lambda graph, _: made.append(graph) or make_boxed_func(graph),
+        bw_compiler=lambda graph, _: make_boxed_func(graph),
+    )
     monkeypatch.setattr(
-        compiler, "_compile", lambda call, _, whole: torch.compile(call, fullgraph=whole, dynamic=True, backend=traced)
+        compiler, "_compile", lambda call, _, whole: torch.compile(call, fullgraph=whole, backend=traced)
     )
     torch.compiler.reset()
     return made

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from .....core.accel import compile as compiler
 from .....core.accel.hardware import describe
-from .....core.patching import patched
+from .....core.patching import as_forward, patched
 from ..formats import is_plain
 from ..structure import linear_layers
 from .frozen import is_frozen
@@ -40,7 +40,7 @@ def traceable_weights(net: nn.Module) -> Iterator[None]:
         stack.enter_context(patched(comfy.ops, cast_bias_weight=partial(_cast, comfy.ops.cast_bias_weight)))
         for _, layer in linear_layers(net):
             if is_frozen(layer):
-                stack.enter_context(patched(layer, forward=partial(_linear, layer, layer.forward)))
+                stack.enter_context(patched(layer, forward=as_forward(_linear, layer, layer.forward)))
         yield
 
 
