@@ -8,7 +8,7 @@ READY := .venv/.ready
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder --durations=15
 export PYTHONSAFEPATH := 1
 
-.PHONY: demo demo-video test test-slow test-all lint bench
+.PHONY: demo demo-video test test-slow test-card test-all lint bench
 
 demo: $(READY)
 	$(BIN)/framekiln demo --out out/demo
@@ -19,10 +19,14 @@ demo-video: $(READY)
 test: $(READY)
 	$(PYTEST) -m "not slow"
 
-test-slow: $(READY)
+test-slow: $(READY) test-card
 	$(PYTEST) -m slow
 
-test-all: $(READY)
+# The tests that need CUDA, on a stand-in card. Collecting every file would take as long as several of them.
+test-card: $(READY)
+	$(PYTEST) --stand-in-card $$(grep -rlE --include='test_*.py' 'mark\.gpu|[( ]card[,)]' tests)
+
+test-all: $(READY) test-card
 	$(PYTEST)
 
 # mypy needs the package's folder to bear the package's name, so it is shown a link.

@@ -68,9 +68,9 @@ def stock_peak_gib(run: Run) -> Figures:
     return {"stock_peak_gib": run("training", 12, name="flux", preview=True)["peak_gib"]}
 
 
-FIGURES = (hunyuan_decode_gib, second_prompt_moved_gib, hunyuan_ram_gib, auto_traffic_ratio, syncs_per_step)
-FIGURES += (stock_peak_gib,)
-MEASURABLE = (hunyuan_decode_gib, syncs_per_step, stock_peak_gib)
+FIGURES = [hunyuan_decode_gib, second_prompt_moved_gib, hunyuan_ram_gib, auto_traffic_ratio, syncs_per_step]
+FIGURES += [stock_peak_gib]
+MEASURABLE = [hunyuan_decode_gib, syncs_per_step, stock_peak_gib]
 
 
 def work(real: bool, job: str, gib: float, **arguments: Any) -> Figures:
@@ -89,14 +89,15 @@ def work(real: bool, job: str, gib: float, **arguments: Any) -> Figures:
         if real:
             card: Any = RealCard(gib)
         else:
-            card = stand_in_card.install(gib=gib, ram_gib=arguments.pop("ram_gib", RAM_GIB))
+            card = stand_in_card.install(gib=gib, ram_gib=RAM_GIB)
             stand_in_card.adapt_pack(card)
             if job != "decode_error":
                 stack.enter_context(stand_in_card.at_full_size(card))
         stack.enter_context(library.opened(stand_in_card.CUDA, silent))
         from card_jobs import Jobs
 
-        return getattr(Jobs(card, Path(stack.enter_context(tempfile.TemporaryDirectory()))), job)(**arguments)
+        jobs = Jobs(card, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        return getattr(jobs, job)(**arguments)
 
 
 @cache
@@ -115,6 +116,8 @@ def main() -> None:
     parser.add_argument("figures", nargs="*", metavar="FIGURE", help=f"of {', '.join(known)}; all by default")
     parser.add_argument("--real", action="store_true", help="measure peaks and syncs on the GPU, held to each size")
     parser.add_argument("--job", help='one job of card_jobs.py, such as {"job": "training", "gib": 8, "name": "anima"}')
+    parser.add_argument("--table", action="store_true", help="print what fits 8, 12, 16 and 24 GB, in Markdown")
+    parser.add_argument("--processes", type=int, default=2, help="for the table; each takes up to 3 GB of RAM")
     options = parser.parse_args()
     if options.job:
         return print(json.dumps(work(options.real, **json.loads(options.job))))
@@ -125,6 +128,10 @@ def main() -> None:
     def run(job: str, gib: float, **arguments: Any) -> Figures:
         return _in_a_process(options.real, json.dumps({"job": job, "gib": gib, **arguments}))
 
+    if options.table:
+        from card_table import table
+
+        return print(table(run, options.processes))
     figures: Figures = {}
     for figure in [known[name] for name in options.figures] or offered:
         figures |= figure(run)

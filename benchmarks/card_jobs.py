@@ -12,6 +12,7 @@ from PIL import Image
 from stand_in_card import CUDA, GIB, family_model
 
 from framekiln.core.data.load import load_dataset
+from framekiln.core.errors import KilnError, explained
 from framekiln.core.families.opening import open_model
 from framekiln.core.model import vae
 from framekiln.core.model.model import Model
@@ -90,13 +91,13 @@ class Jobs:
     def sampling(self, name: str, quantize: str = "off") -> Figures:
         """At the model's default size, from the prompt to the pixels."""
         with self.card.counting() as counts:
-            report = self._sample(self._model(name, quantize=quantize), Request(PROMPT, steps=2))
+            report = self._sample(self._model(name, quantize=quantize), Request(PROMPT, steps=1))
         return _held(counts) | {"engaged": report.engaged, "report": report.lines()}
 
-    def training(self, name: str, quantize: str = "off", preview: bool = False) -> Figures:
+    def training(self, name: str, quantize: str = "off", preview: bool = False, steps: int = 3) -> Figures:
         """From the model's files to a saved LoRA, caching included. The syncs are those of the last step."""
         previews = (f"{PROMPT} --s 1" + " --f 5" * (name == "hunyuan15"),) * preview
-        settings = TrainSettings(steps=3, rank=32, preview_prompts=previews)
+        settings = TrainSettings(steps=steps, rank=32, preview_prompts=previews)
         counted = []
         with self.card.counting() as counts, ExitStack() as step, self._trainable(name, quantize) as model:
 
@@ -112,6 +113,16 @@ class Jobs:
         last = counted[settings.steps - 2]
         waits = {"syncs": last.sync_sites.total(), "sync_sites": last.sync_sites, "step_peak_gib": last.peak / GIB}
         return _held(counts) | waits | {"engaged": report.engaged, "report": report.lines()}
+
+    def fitting(self, name: str, trains: bool, quantize: str) -> Figures:
+        """Running out of memory is an answer here."""
+        try:
+            with explained():
+                return self.training(name, quantize, steps=2) if trains else self.sampling(name, quantize)
+        except KilnError as error:
+            if "memory" not in str(error):
+                raise
+            return {"refused": str(error)}
 
     def _model(self, name: str, **settings: Any) -> Model:
         return replace(family_model(name, self.folder), accel=AccelSettings(**settings))

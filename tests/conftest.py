@@ -26,7 +26,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--stand-in-card") and not stand_in_card.unavailable_reason():
-        stand_in_card.adapt_pack(stand_in_card.install())
+        stand_in_card.adapt_pack(stand_in_card.install(capability=(8, 9)))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,12 +1,14 @@
-"""Every accelerator on a real card, against the CPU or against the plain path on that card."""
+"""Every accelerator on a card, against the CPU or against the plain path on that card."""
 
 import importlib.util
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 from accelerated import accelerated, error, lora_gradients, sampled
 
+from framekiln.core.accel import residency
 from framekiln.core.families.opening import open_model
 from framekiln.core.model import memory
 from framekiln.core.report import Report
@@ -24,16 +26,27 @@ def model(request):
     return open_model(request.param)
 
 
+@cache
+def plain(name):
+    """Pixels and gradients without accelerators."""
+    model = open_model(name)
+    return sampled(model, CUDA, batch=4).pixels, lora_gradients(model, CUDA)
+
+
 def needs(capability):
     if torch.cuda.get_device_capability(CUDA) < capability:
         pytest.skip(f"needs compute capability {capability}")
 
 
-def test_the_gpu_agrees_with_the_cpu_and_is_left_empty(model):
-    sampled(model, CUDA)  # Libraries keep a workspace from their first call on.
+def test_the_gpu_agrees_with_the_cpu_and_keeps_only_weights_that_can_be_evicted(model):
+    sampled(model, CUDA, steps=1)  # Libraries keep a workspace from their first call on.
+    residency.evict(CUDA)
     before = torch.cuda.memory_allocated()
-    assert error(sampled(model, CUDA).latent, sampled(model).latent) < BF16_ERROR
-    assert torch.cuda.memory_allocated() == before
+    latent = sampled(model, CUDA).latent
+    assert torch.cuda.memory_allocated() - before >= residency.idle_bytes(CUDA) > 0
+    residency.evict(CUDA)
+    assert (torch.cuda.memory_allocated(), residency.idle_bytes(CUDA)) == (before, 0)
+    assert error(latent, sampled(model).latent) < BF16_ERROR
 
 
 @pytest.mark.parametrize("scheme", ["auto", "int8", "fp8_storage", "fp8_compute", "int4"])
@@ -41,13 +54,12 @@ def test_quantization(model, scheme):
     needs((8, 9) if scheme == "fp8_compute" else (0, 0))
     quantized = accelerated(model, quantize=scheme, quantize_text_encoder=scheme, quantize_vae="int8")
     result = sampled(quantized, CUDA, batch=4)
-    assert (
-        "dit quantization" in result.report.engaged and error(result.pixels, sampled(model, CUDA, batch=4).pixels) < 0.2
-    )
-    assert torch.cosine_similarity(lora_gradients(quantized, CUDA), lora_gradients(model, CUDA), dim=0) > 0.7
+    pixels, gradients = plain(model.name)
+    assert "dit quantization" in result.report.engaged and error(result.pixels, pixels) < 0.2
+    assert torch.cosine_similarity(lora_gradients(quantized, CUDA), gradients, dim=0) > 0.7
 
 
-@pytest.mark.parametrize("backend", ["cudnn", "flash", "sage"])
+@pytest.mark.parametrize("backend", ["cudnn", "flash", pytest.param("sage", marks=pytest.mark.real_kernels)])
 def test_attention_backends(model, backend):
     needs((8, 0))
     if backend == "sage" and not importlib.util.find_spec("sageattention"):
@@ -56,7 +68,7 @@ def test_attention_backends(model, backend):
     assert result.report.engaged["attention on cuda:0"].startswith(backend), result.describe()
     assert error(result.latent, sampled(accelerated(model, attention="sdpa"), CUDA).latent) < BF16_ERROR
     if backend != "sage":
-        assert error(lora_gradients(accelerated(model, attention=backend), CUDA), lora_gradients(model, CUDA)) < 0.1
+        assert error(lora_gradients(accelerated(model, attention=backend), CUDA), plain(model.name)[1]) < 0.1
 
 
 def test_offload_keeps_pinned_weights_in_ram_and_changes_nothing(model):
@@ -76,6 +88,7 @@ def test_offload_keeps_pinned_weights_in_ram_and_changes_nothing(model):
     )  # Attention's backward adds in any order.
 
 
+@pytest.mark.real_kernels
 @pytest.mark.parametrize("settings", [{"tier": "compile"}, {"tier": "max"}, {"tier": "compile", "quantize": "int8"}])
 def test_compile(model, settings):
     eager, report = accelerated(model, **settings | {"tier": "eager"}), Report()
@@ -97,10 +110,12 @@ def test_cfg_parallel(model, tmp_path, method):
     )
 
 
+@pytest.mark.real_kernels
 def test_the_estimate(model):
     workload = memory.Workload(
         model.defaults.frames, 1024, 1024, batch=16, branches=2, vae_tile=model.defaults.vae_tile
     )
+    residency.evict(CUDA)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     sampled(model, CUDA, width=1024, height=1024, batch=16, steps=2)

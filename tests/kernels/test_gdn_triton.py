@@ -17,7 +17,6 @@ from framekiln.kernels.gdn.scan import GdnScan
 from . import gdn_cases as cases
 
 pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 REAL = (1, 20, 112, 4, 880)
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 120: 99}
@@ -71,7 +70,7 @@ def test_every_kernel_has_choices_to_tune_by_shape():
 
 
 @pytest.mark.gpu
-@needs_cuda
+@pytest.mark.real_kernels
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1, 1), (2, 3, 14, 3, 11), (1, 2, 70, 5, 67), REAL])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("camera", [False, True])
@@ -82,7 +81,7 @@ def test_launches(shape, transposed, camera):
 
 
 @pytest.mark.gpu
-@needs_cuda
+@pytest.mark.real_kernels
 @pytest.mark.parametrize("index", range(max(map(len, TILINGS.values()))))
 def test_launches_of_each_tiling(index):
     scan = TritonScan({name: [tilings[index % len(tilings)]] for name, tilings in TILINGS.items()})
@@ -91,7 +90,7 @@ def test_launches_of_each_tiling(index):
 
 
 @pytest.mark.gpu
-@needs_cuda
+@pytest.mark.real_kernels
 @pytest.mark.parametrize("verified", [False, True])
 def test_graph_replay_on_changed_inputs_and_states(verified):
     scan = GdnScan()

@@ -117,7 +117,7 @@ def test_two_walks_can_share_a_model(streamed, picture):
     torch.testing.assert_close([list(walk) for walk in zip(*together, strict=True)], apart, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_kernels])])
 def test_bf16_stays_close_to_fp32(sana_streaming, streamed, picture, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")

@@ -6,6 +6,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <sys/mman.h>
 
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <set>
@@ -13,7 +14,7 @@
 namespace {
 
 const c10::Device CARD(c10::DeviceType::CUDA, 0);
-// From this size on RAM is mapped, so that it reads as zeros and costs nothing until it is written.
+// From this size on RAM is mapped, so that its zeros cost nothing until they are overwritten.
 constexpr size_t MAPPED = 1 << 16;
 
 // In the order of `Ram` in native.py.
@@ -33,7 +34,8 @@ void add(int64_t used, int64_t pinned) {
 }
 
 char* obtain(size_t size) {
-  if (size < MAPPED) return static_cast<char*>(std::aligned_alloc(64, (size + 63) / 64 * 64));
+  if (size < MAPPED)
+    return static_cast<char*>(std::memset(std::aligned_alloc(64, (size + 63) / 64 * 64), 0, size));
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   TORCH_CHECK(data != MAP_FAILED, "not enough memory for ", size, " bytes");
   return static_cast<char*>(data);
