@@ -1,7 +1,5 @@
 """What of Framekiln cannot run on the card as it is: the launches of its Triton int8 kernels, and its stopwatch."""
 
-import importlib.util
-
 import torch
 
 from .backend import Kernel
@@ -22,8 +20,10 @@ def _product(levels, token_scales, weight, scale, bias, dtype):
     return (rows if bias is None else rows + bias).to(dtype)
 
 
-def adapt_pack(card, package="framekiln"):
-    launch, reference = (importlib.import_module(f"{package}.kernels.int8.{name}") for name in ("launch", "reference"))
+def adapt_pack(card):
+    from framekiln.core.accel import timing
+    from framekiln.kernels.int8 import launch, reference
+
 
     def quantize(x, fold=None):
         return reference.quantize(x if fold is None else x.float() * fold.reshape(1, -1))
@@ -33,8 +33,7 @@ def adapt_pack(card, package="framekiln"):
         work()
         return card.clock - began
 
-    if importlib.util.find_spec(f"{package}.core.accel.timing"):
-        importlib.import_module(f"{package}.core.accel.timing").seconds = seconds
+    timing.seconds = seconds
     products = launch.TritonProducts
     products.quantize = _launch(card, "int8_quantize(Tensor x, Tensor? fold=None) -> (Tensor, Tensor)", quantize)
     products.transpose = _launch(
