@@ -33,6 +33,11 @@ def test_stock_training_with_planted_faults_quantized_files_and_offloading(tmp_p
     assert all_passed(check(tmp_path, "check_stock_*.py"))
 
 
+@pytest.mark.slow
+def test_the_host_and_our_families_make_room_for_each_other(tmp_path):
+    assert all_passed(check(tmp_path, "check_sharing.py"))
+
+
 @pytest.mark.oracle
 def test_edits_start_frames_and_sound_against_the_hosts_own_nodes(tmp_path):
     assert all_passed(check(tmp_path, "check_tasks.py", STOCK_MODELS=str(ORACLES / "stock-models.json")))
