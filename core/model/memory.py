@@ -16,6 +16,7 @@ from ..errors import KilnError
 from ..host import current_host
 from ..report import Report
 from ..settings.accel import FittedSettings
+from ..settings.model import SMALLER_TILES
 from ..settings.workload import Workload
 from .activations import activation_bytes
 from .model import Model
@@ -28,7 +29,6 @@ RESERVE = GB
 
 _TRAINED_BYTES = 16
 """A value, its gradient and AdamW's two moments, in fp32."""
-_SMALLER_TILES = (1024, 512, 256, 192, 128)
 _TEXT_AT_WORK = GB // 2
 """The states of every layer for the longest prompt."""
 _MARGIN = 1.25
@@ -77,9 +77,9 @@ def _optimizer_bytes(workload: Workload) -> int:
     return workload.trained_values * (_TRAINED_BYTES + workload.averaged * torch.float32.itemsize)
 
 
-def placement_of(model: Model, role: str, device: torch.device) -> DevicePlacement:
+def placement_of(model: Model, role: str, device: torch.device, precision: str = "auto") -> DevicePlacement:
     """As when this part is used alone."""
-    return model.placement(device_for([model.family.parts[role]], device), roles=[role])
+    return model.placement(device_for([model.family.parts[role]], device), precision, roles=[role])
 
 
 def weight_bytes(model: Model, role: str, placement: DevicePlacement) -> int:
@@ -111,26 +111,28 @@ def _text_bytes(model: Model, device: torch.device) -> int:
     return sum(weight_bytes(model, role, placement_of(model, role, device)) for role in _text_roles(model))
 
 
-def _vae_at_work(model: Model, workload: Workload, device: torch.device) -> int | None:
-    """For the largest of its results and previews. None if nothing is decoded."""
-    decoded = [each for each in (workload, *workload.previews) if each.vae_tile is not None]
-    return max((vae_bytes(model, each, placement_of(model, "vae", device)) for each in decoded), default=None)
+def _decoded(workload: Workload) -> list[Workload]:
+    return [each for each in (workload, *workload.previews) if each.vae_tile is not None]
+
+
+def _vae_at_work(model: Model, workload: Workload, device: torch.device) -> int:
+    return vae_bytes(model, workload, placement_of(model, "vae", device, workload.vae.precision), workload.vae)
 
 
 def _decoding_bytes(model: Model, workload: Workload, device: torch.device, *, in_ram: bool = False) -> int:
-    """On `device`, or `in_ram` if the VAE runs on the CPU beside it."""
-    if (at_work := _vae_at_work(model, workload, device)) is None:
-        return 0
-    placement = placement_of(model, "vae", device)
-    beside = placement.hardware.device.type != device.type
-    return weight_bytes(model, "vae", placement) + at_work if beside == in_ram else 0
+    """On `device`, or `in_ram` if the VAE runs on the CPU beside it. Of previews, the largest."""
+    peak = 0
+    for each in _decoded(workload):
+        placement = placement_of(model, "vae", device, each.vae.precision)
+        if (placement.hardware.device.type != device.type) == in_ram:
+            peak = max(peak, weight_bytes(model, "vae", placement) + _vae_at_work(model, each, device))
+    return peak
 
 
 def ram_bytes(model: Model, workload: Workload, device: torch.device) -> int:
     """The RAM that a job on a GPU cannot do without. Idle networks take more only while there is some to spare."""
     waiting = waiting_bytes(model, model.family.denoiser_roles, device)
-    decoded = [each for each in (workload, *workload.previews) if each.vae_tile is not None]
-    pixels = max((each.batch * each.frames * each.height * each.width for each in decoded), default=0)
+    pixels = max((each.batch * each.frames * each.height * each.width for each in _decoded(workload)), default=0)
     decoding = pixels * _FRAME_BYTES + _decoding_bytes(model, workload, device, in_ram=True)
     if not workload.trained_values:
         return max(waiting_bytes(model, _text_roles(model), device), waiting, decoding)
@@ -166,14 +168,16 @@ def budget(model: Model, device: torch.device) -> int | None:
     return max(1, total - RESERVE - current_host().reserved) if total else None
 
 
-def with_room(model: Model, role: str, at_work: int, device: torch.device, *, held: int = 0) -> Model:
+def with_room(
+    model: Model, role: str, at_work: int, device: torch.device, *, precision: str = "auto", held: int = 0
+) -> Model:
     """So that idle networks leave only as far as this part's weights and `at_work` more bytes need.
 
     `held` bytes are on the device already, and no network's.
     """
     if device.type == "cpu":
         return model
-    weights = weight_bytes(model, role, placement_of(model, role, device))
+    weights = weight_bytes(model, role, placement_of(model, role, device, precision))
     needed = weights + round(_MARGIN * at_work) + RESERVE + current_host().reserved
     settings = FittedSettings.of(model.accel)
     ceiling = (_preset_bytes(model) or math.inf) - held
@@ -254,9 +258,10 @@ def fitted(model: Model, workload: Workload, device: torch.device, report: Repor
     if not workload.trained_values:  # Training has a use for all the room there is.
         for role in model.family.denoiser_roles:
             model = with_room(model, role, needs.activations, device)
-    if (at_work := _vae_at_work(model, workload, device)) is not None:
+    if decoded := _decoded(workload):
+        at_work = max(_vae_at_work(model, each, device) for each in decoded)
         for role in {"vae", *model.family.start_roles} & set(model.components):
-            model = with_room(model, role, at_work, device, held=needs.optimizer)
+            model = with_room(model, role, at_work, device, precision=decoded[0].vae.precision, held=needs.optimizer)
     return model, workload
 
 
@@ -272,7 +277,7 @@ def _within(
         report.note("Gradient checkpointing was turned on to fit the memory.")
     model = with_least_offload(model, len(model.blocks("dit")), fits)
     needs = estimate(model, workload, device)
-    for tile in _SMALLER_TILES:
+    for tile in SMALLER_TILES:
         if needs.vae > limit and not workload.trained_values and tile < (workload.vae_tile or math.inf):
             workload = replace(workload, vae_tile=tile)
             needs = estimate(model, workload, device)

@@ -1,6 +1,8 @@
 """The size of a job, by which its memory is estimated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from .model import VaeOptions
 
 
 @dataclass(frozen=True)
@@ -23,3 +25,5 @@ class Workload:
     """Of the weights that the adapter changes."""
     previews: tuple["Workload", ...] = ()
     """What is sampled between two steps."""
+    vae: VaeOptions = field(default_factory=VaeOptions)
+    """But for the tile."""

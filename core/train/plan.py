@@ -114,6 +114,7 @@ def _previews(model: Trainable, settings: TrainSettings, cache: Cache) -> tuple[
             start_image=settings.task == "image-to-video",
             branches=1 if request.cfg == 1 else 2,
             vae_tile=model.defaults.vae_tile if request.vae.tile is None else request.vae.tile,
+            vae=request.vae,
         )
         workloads.append(workload)
     return tuple(dict.fromkeys(workloads))

@@ -212,13 +212,30 @@ def test_each_preset_gives_hunyuan_at_480p_the_least_offload_that_fits_the_estim
 
 
 @pytest.mark.oracle
-def test_sampling_offloads_the_text_encoder_and_shrinks_vae_tiles():
+def test_sampling_offloads_as_little_of_the_text_encoder_as_will_do_and_shrinks_vae_tiles():
     report = Report()
     model, workload = memory.fitted(
-        full_size("tiny-hunyuan15", memory="12GB"), Workload(121, 480, 848, branches=2, vae_tile=256), CPU, report
+        full_size("tiny-hunyuan15", memory="12GB"), Workload(121, 720, 1280, branches=2, vae_tile=0), CPU, report
     )
+    assert 10 * GB < memory.estimate(model, workload, CPU).text_encoder <= 10.5 * GB
     assert 0 < model.accel.text_blocks < len(model.blocks("text_encoder")) / 2
-    assert workload.vae_tile == 192 and "VAE tiles" in report.engaged
+    assert workload.vae_tile == 512 and "VAE tiles" in report.engaged
+
+
+@pytest.mark.oracle
+def test_a_previews_size_counts_in_training_and_its_decoding_costs_the_steps_nothing():
+    model = full_size("tiny-hunyuan15", memory="16GB")
+
+    def with_preview(frames, height, width, tile=256):
+        workload = replace(HUNYUAN_480P, frames=5, previews=(Workload(frames, height, width, vae_tile=tile),))
+        fit, workload = memory.fitted(model, workload, CPU, report := Report())
+        return fit.accel.offload_blocks, memory.estimate(fit, workload, CPU).vae, report.notes
+
+    alone = memory.fitted(model, replace(HUNYUAN_480P, frames=5), CPU, Report())[0].accel.offload_blocks
+    tiled, whole, long = with_preview(5, 480, 848), with_preview(5, 480, 848, 0), with_preview(121, 480, 848)
+    assert alone == tiled[0] == whole[0] < long[0] and 0 < tiled[1] < whole[1]
+    blocks, _, (note,) = with_preview(241, 1088, 1920)
+    assert blocks == alone and "A preview of 1920x1088x241 needs an estimated" in note
 
 
 @pytest.mark.oracle
