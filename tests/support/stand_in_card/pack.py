@@ -24,7 +24,6 @@ def adapt_pack(card):
     from framekiln.core.accel import timing
     from framekiln.kernels.int8 import launch, reference
 
-
     def quantize(x, fold=None):
         return reference.quantize(x if fold is None else x.float() * fold.reshape(1, -1))
 
