@@ -62,22 +62,40 @@ def candidates(kind: str, hardware: Hardware, values: int) -> list[str]:
 
 
 def choose(
-    asked: str, kind: str, spec: NetworkSpec, hardware: Hardware, dtype: torch.dtype, *, compiled: bool = False
+    asked: str,
+    kind: str,
+    spec: NetworkSpec,
+    hardware: Hardware,
+    dtype: torch.dtype,
+    *,
+    compiled: bool = False,
+    training: bool = True,
 ) -> tuple[str | None, str]:
     """The scheme, or None and why. Nothing is loaded yet, so `auto` may still settle for dense weights."""
     if asked == "off":
         return None, ""
     values = sum(parameter.numel() for parameter in spec.skeleton.parameters())
     reasons = []
-    for scheme in candidates(kind, hardware, values) if asked == "auto" else [asked]:
-        if (asked, scheme, compiled) == ("auto", "fp8_compute", False):
-            scheme = "fp8_storage"  # Only the compiler fuses fp8's rounding and scaling, which cost more than it gains.
+    schemes = candidates(kind, hardware, values) if asked == "auto" else [asked]
+    if asked == "auto" and kind == "denoiser" and not compiled:
+        schemes = _uncompiled(schemes, spec, training)
+    for scheme in schemes:
         if (reason := _trial(scheme, hardware, dtype)) is None:
             return scheme, ""
         if asked != "auto":
             raise KilnError(f"The {spec.title} cannot be {asked} on {hardware}, as {reason}: choose auto or another.")
         reasons.append(f"{scheme} failed, as {reason}")
     return None, "; ".join(reasons) or f"auto keeps this {kind} as it is"
+
+
+def _uncompiled(schemes: list[str], spec: NetworkSpec, training: bool) -> list[str]:
+    """Eagerly fp8 products cost more memory traffic than they gain, and fp8 takes two passes to dequantize.
+
+    int8 takes one, so it goes first. But an fp8 file is not rounded again, and a run resumes only in its own format.
+    """
+    stays = training or any(spec.checkpoint.dtype(key) in FP8 for key in spec.checkpoint.tensors)
+    stored = ["fp8_storage" if scheme == "fp8_compute" else scheme for scheme in schemes]
+    return stored if stays else list(dict.fromkeys(["int8", *stored]))
 
 
 def _trial(scheme: str, hardware: Hardware, dtype: torch.dtype) -> str | None:

@@ -141,13 +141,15 @@ def test_sampling_on_a_card_is_fused_or_on_the_weights_alone(monkeypatch, instal
     assert ("triton-windows" in report.not_engaged.get("int8 products", "")) != installed
 
 
-@pytest.mark.parametrize(
-    ("asked", "compiled", "scheme"),
-    [("auto", False, "fp8_storage"), ("auto", True, "fp8_compute"), ("fp8_compute", False, "fp8_compute")],
-)
-def test_auto_multiplies_in_fp8_only_when_compiled(asked, compiled, scheme):
-    workstation, spec = Hardware(CPU, "NVIDIA RTX 6000 Ada", (8, 9)), open_model("tiny-anima").spec("dit")
-    assert quantize.choose(asked, "denoiser", spec, workstation, torch.float32, compiled=compiled)[0] == scheme
+def test_auto_takes_fp8_products_only_compiled_and_fp8_weights_only_for_a_run_or_an_fp8_file(tmp_path):
+    def chosen(model, asked="auto", compiled=False, training=False):
+        workstation, how = Hardware(CPU, "NVIDIA RTX 6000 Ada", (8, 9)), {"compiled": compiled, "training": training}
+        return quantize.choose(asked, "denoiser", model.spec("dit"), workstation, torch.float32, **how)[0]
+
+    save_quantized(dense := open_model("tiny-anima"), file := tmp_path / "fp8.safetensors", "fp8")
+    assert chosen(dense) == "int8"
+    assert chosen(dense, compiled=True) == chosen(dense, "fp8_compute") == "fp8_compute"
+    assert chosen(dense, training=True) == chosen(with_dit("tiny-anima", file)) == "fp8_storage"
 
 
 def rings(model):
