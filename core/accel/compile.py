@@ -74,10 +74,11 @@ def compiled(
 
 
 def _mark_token_axes(arguments: Any) -> None:
-    """Any but the last may be one. Widths and plain numbers stay constants, which compiles sooner to faster code."""
+    """Any may be one but a width. Widths and plain numbers stay constants, which compiles sooner to faster code."""
     for leaf in tree_leaves(arguments):
         if isinstance(leaf, Tensor):
-            torch._dynamo.maybe_mark_dynamic(leaf, list(range(leaf.ndim - 1)))
+            is_mask = leaf.ndim == 4 and leaf.shape[1] == 1
+            torch._dynamo.maybe_mark_dynamic(leaf, list(range(leaf.ndim if is_mask else leaf.ndim - 1)))
 
 
 @contextmanager

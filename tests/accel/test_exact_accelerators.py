@@ -1,5 +1,7 @@
 import threading
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from kit import CPU, saved
 from framekiln.core.accel import attention, offload, parallel
 from framekiln.core.accel import compile as tiers
 from framekiln.core.accel.hardware import Hardware
+from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
 from framekiln.core.model import placement
 from framekiln.core.report import Report
@@ -148,6 +151,20 @@ def test_a_backend_that_fails_its_trial_falls_back_and_says_so(model, cuda_like,
     )
 
 
+def test_sage_is_given_keys_of_its_own(model, cuda_like, monkeypatch):
+    """Version 1 centres them in place."""
+
+    def sageattn(query, key, value, tensor_layout):
+        key -= key.mean(dim=2, keepdim=True)
+        return attention.sdpa(query, key, value)
+
+    expected = sampled(model, batch=2).latent  # First, or diffusers would look for the real package.
+    monkeypatch.setitem(sys.modules, "sageattention", SimpleNamespace(sageattn=sageattn))
+    result = sampled(accelerated(model, attention="sage"), batch=2)
+    assert result.report.engaged["attention on cpu"].startswith("sage")
+    assert error(result.latent, expected) < 1e-4
+
+
 def test_compile_works_with_the_step_cache_and_not_anew_per_prompt_or_size(model, graphs, tmp_path):
     cached = replace(model, step_cache=StepCacheSettings("magcache", budget=7))
     sampled(cached, profiles=tmp_path, steps=10)
@@ -202,13 +219,13 @@ def test_the_max_tier_fuses_projections_where_it_can(model, graphs, tmp_path):
     ("owner", "name", "calls_allowed", "settings"),
     [
         (offload._BlockPrefetcher, "__init__", 0, {"offload_blocks": 2}),
-        (offload, "_like", 5, {"offload_blocks": 2}),
+        (offload, "slots_of", 1, {"offload_blocks": 2}),
         (offload._BlockPrefetcher, "_send", 3, {"offload_blocks": 2}),
         (attention, "_attend", 3, {"attention": "flash", "offload_blocks": 2}),
         (tiers, "_joined", 3, {"tier": "max"}),
         (tiers, "_compile", 1, {"tier": "max", "attention": "flash"}),
         (placement, "applied", 1, {"tier": "max", "attention": "flash"}),
-        (placement.DevicePlacement, "_speed_up", 1, {"cfg_parallel": "on"}),
+        (placement, "speed_up", 1, {"cfg_parallel": "on"}),
     ],
 )
 def test_a_fault_at_any_stage_leaves_the_model_as_it_was(
@@ -226,7 +243,7 @@ def test_a_fault_at_any_stage_leaves_the_model_as_it_was(
     cuda_like(attention.sdpa)
     before, (layers, weights) = sampled(model).latent, state()
     real, allowed = getattr(owner, name), iter(range(calls_allowed))
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="injected"):
+    with monkeypatch.context() as patch, pytest.raises((RuntimeError, KilnError), match="injected"):
         patch.setattr(
             owner, name, lambda *args, **kwargs: (fail if next(allowed, None) is None else real)(*args, **kwargs)
         )

@@ -37,7 +37,7 @@ def test_stock_models(host, name):
     found = figures(CASES[name])
     print(found)
     assert "error" not in found, found["error"]
-    assert max(found["gradient errors"]) < 3e-3
+    assert max(found["gradient errors"]) < 3e-3 and found["kept changes nothing"]
     assert found["report"]["gradient self-check"].startswith("passed")
     assert int(found["report"]["gradient checkpointing"].split()[0]) > 0
     before, after = found["losses"]

@@ -6,7 +6,9 @@ import sys
 import tempfile
 import traceback
 from contextlib import redirect_stdout
+from itertools import cycle
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parent))
 
@@ -17,6 +19,22 @@ from stock_cases import Case, distance, state
 import comfy.sd
 import comfy.utils
 from comfyui_version import __version__
+from pack.core.accel import recompute
+from pack.core.accel.kept_outputs import Keep
+from pack.core.report import Report
+from pack.nodes.host.stock import session
+
+
+def kept_changes_nothing(case, adapter):
+    """With the blocks keeping their products' outputs and everything, in turn."""
+    factors, levels = list(adapter.parameters.values()), [Keep.PRODUCTS, Keep.EVERYTHING]
+    with (
+        mock.patch.object(session, "free_bytes", lambda device: 2**34),
+        mock.patch.object(recompute, "fill", lambda blocks, *_: dict(zip(blocks, cycle(levels), strict=False))),
+        case.training(adapter, report=(report := Report())) as network,
+    ):
+        whole, kept = (torch.autograd.grad(case.our_error(network)[1], factors, materialize_grads=True) for _ in levels)
+    return all(map(torch.equal, whole, kept)) and "products' outputs" in report.engaged["selective recompute"]
 
 
 def figures(spec, folder):
@@ -25,6 +43,7 @@ def figures(spec, folder):
     before = state(case.stock.patcher)
     adapter = case.adapter()
     found = {"gradient errors": case.gradient_errors(adapter)}
+    found["kept changes nothing"] = kept_changes_nothing(case, adapter)
 
     trained = case.train(steps=12, rank=4, learning_rate=3e-3, min_timestep=500, max_timestep=700)
     with torch.inference_mode():
