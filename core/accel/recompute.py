@@ -75,13 +75,12 @@ class Recomputation:
         self._keeping = FastPath("kept outputs", how, report) if selective else None
         self._counts: dict[object, _Count] = {}
         self._shares: dict[str, float] = {}
-        self._plans: dict[object, dict[nn.Module, tuple[Keep, int]]] = {}
         self._described: dict[str, str] = {}
         self._bucket = ""
         self._room: Room | None = None
         self._counting: _Count | None = None
         self._plan: dict[nn.Module, tuple[Keep, int]] | None = {}
-        """None until the first block of a pass shows its size."""
+        """Each block's level, and its `KeptOutputs` limit. None until the first block of a pass shows its size."""
 
     @property
     def fast_paths(self) -> list[FastPath]:
@@ -126,18 +125,16 @@ class Recomputation:
             self._counts[variant] = self._counting = _Count(max(1, first_input))
             return {}
         room = int(max(0, self._room.spare(first_input)) * _USED * self._shares.get(self._bucket, 1.0))
-        key = variant, first_input, room, self._keeping.on
-        if key not in self._plans:
-            limits, everything = count.limits(), self._room.everything
-            costs = count.costs(first_input) if self._keeping.on else {}
-            if everything:
-                below = sum(costs.values(), Counter[nn.Module]())
-                costs[Keep.EVERYTHING] = Counter({b: everything(b, first_input) - below[b] for b in limits})
-            self._plans[key] = {block: (keep, limits[block]) for block, keep in fill(list(limits), costs, room).items()}
-        levels = Counter(keep for keep, _ in self._plans[key].values())
+        limits, everything = count.limits(), self._room.everything
+        costs = count.costs(first_input) if self._keeping.on else {}
+        if everything:
+            below = sum(costs.values(), Counter[nn.Module]())
+            costs[Keep.EVERYTHING] = Counter({block: everything(block, first_input) - below[block] for block in limits})
+        plan = fill(list(limits), costs, room)
+        levels = Counter(plan.values())
         self._keeping.idle = not (levels[Keep.ATTENTION] or levels[Keep.PRODUCTS])
         self._describe(levels)
-        return self._plans[key]
+        return {block: (keep, limits[block]) for block, keep in plan.items()}
 
     def _describe(self, levels: Counter[Keep]) -> None:
         self._described[self._bucket] = ", ".join(f"{levels[keep]} {_WORDS[keep]}" for keep in _WORDS if levels[keep])

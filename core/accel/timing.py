@@ -1,7 +1,8 @@
 """Exact fast paths that are timed against the plain ones, on the card and the batch at hand."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +31,14 @@ class FastPath:
 
     def __post_init__(self) -> None:
         self.report.engaged[self.name] = self.how
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        before, self.on = self.on, False
+        try:
+            yield
+        finally:
+            self.on = before and self.possible
 
     def turn_off(self, why: str) -> None:
         self.on = self.possible = False

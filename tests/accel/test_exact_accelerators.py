@@ -1,5 +1,5 @@
-import threading
 import sys
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 

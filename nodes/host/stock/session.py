@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import comfy.model_management
@@ -11,7 +11,6 @@ import torch
 from ....core.accel.compile import compile_path, compiled
 from ....core.accel.recompute import Recomputation
 from ....core.errors import KilnError
-from ....core.patching import patched
 from ....core.report import Report
 from ....core.settings.train import TrainSettings
 from ....core.train.adapter.adapter import Adapter
@@ -101,14 +100,9 @@ class Session:
         with torch.inference_mode():  # Takes a preview's merged LoRA out of the weights too.
             comfy.model_management.unload_model_and_clones(self.patcher)
 
-    @contextmanager
-    def eager(self) -> Iterator[None]:
+    def eager(self) -> AbstractContextManager[None]:
         """For what watches single layers."""
-        path = self.compiling
-        with patched(path, on=False) if path else nullcontext():
-            yield
-        if path and not path.possible:
-            path.on = False
+        return self.compiling.suspended() if self.compiling else nullcontext()
 
     def free_bytes(self) -> int:
         return free_bytes(self.patcher.load_device) or 0

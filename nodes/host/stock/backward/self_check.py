@@ -72,7 +72,7 @@ def check_compiled(path: FastPath, factors: Sequence[Tensor], error: Callable[[]
         loss = error().square().mean() * _FP16_LOSS_SCALE
         return torch.cat([part.flatten() for part in torch.autograd.grad(loss, factors, materialize_grads=True)])
 
-    with patched(path, on=False):
+    with path.suspended():
         expected = gradient()
     try:
         distance = _distance(gradient(), expected)
