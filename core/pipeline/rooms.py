@@ -57,5 +57,5 @@ class Rooms:
         """An offloaded block is always recomputed, or autograd would hold its weights on the device."""
         model = self._model
         spare = self._limit - memory.estimate(model, workload, self._device).denoiser
-        whole = unrecomputed_bytes(model, workload, model.placement(self._device))
+        whole = unrecomputed_bytes(model, workload, model.placement(self._device, training=True))
         return Room(lambda _: spare, None if model.accel.offload_blocks else lambda *_: whole)

@@ -72,11 +72,12 @@ class FamilyTrainable:
         self.model.check(self.model.family.denoiser_roles)
 
     def identity(self) -> dict[str, str]:
-        _, *schemes = self.model.arithmetic(["dit"], self.device).split()
+        placement = self.model.placement(self.device, training=True)
+        converter = placement.quantization("dit", self.model.components["dit"])
         return {
             "identity": self.model.identity(self.model.family.denoiser_roles),
             # The two fp8 schemes differ only in sampling.
-            "quantization": schemes[0].partition("_")[0] if schemes else "off",
+            "quantization": converter.scheme.partition("_")[0] if converter else "off",
             "precision": dtype_name(self.model.dtype(self.device)),
         }
 
