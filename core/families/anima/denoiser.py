@@ -73,10 +73,9 @@ class AnimaDenoiser(Denoiser):
             b"".join(t.cpu().contiguous().view(torch.uint8).numpy().data for t in (states, ids))
         ).digest()
         if (rows := self._adapter_outputs.get(key)) is None:
-            adapter = self.loaded.nets["adapter"]
-            rows = adapter(uploaded(states, device, self.loaded.dtype)[None], uploaded(ids, device, torch.long)[None])[
-                0
-            ]
+            inputs = uploaded(states, device, self.loaded.dtype)[None], uploaded(ids, device, torch.long)[None]
+            with torch.autocast(device.type, enabled=False):  # A preview has it on, and shares the memory with steps.
+                rows = self.loaded.nets["adapter"](*inputs)[0]
             if not self.reference and self._remembered < _REMEMBERED_BYTES * (8 if device.type == "cpu" else 1):
                 self._adapter_outputs[key] = rows
                 self._remembered += rows.nbytes
