@@ -9,11 +9,14 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from card_jobs import Jobs
 
 _HERE = Path(__file__).resolve().parent
 sys.path += [str(_HERE), str(_HERE.parent / "tests" / "support")]
@@ -73,7 +76,9 @@ FIGURES += [stock_peak_gib]
 MEASURABLE = [hunyuan_decode_gib, syncs_per_step, stock_peak_gib]
 
 
-def work(real: bool, job: str, gib: float, **arguments: Any) -> Figures:
+@contextmanager
+def opened(real: bool, gib: float, full_size: bool = True) -> Iterator["Jobs"]:
+    """Once in a process."""
     from comfy_server import COMFYUI
 
     from framekiln.core.progress import silent
@@ -89,14 +94,17 @@ def work(real: bool, job: str, gib: float, **arguments: Any) -> Figures:
         if real:
             card: Any = RealCard(gib)
         else:
-            card = stand_in_card.install(gib=gib, ram_gib=RAM_GIB)
-            stand_in_card.adapt_pack(card)
-            if job != "decode_error":
+            stand_in_card.adapt_pack(card := stand_in_card.install(gib=gib, ram_gib=RAM_GIB))
+            if full_size:
                 stack.enter_context(stand_in_card.at_full_size(card))
         stack.enter_context(library.opened(stand_in_card.CUDA, silent))
         from card_jobs import Jobs
 
-        jobs = Jobs(card, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        yield Jobs(card, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+
+
+def work(real: bool, job: str, gib: float, **arguments: Any) -> Figures:
+    with opened(real, gib, full_size=job != "decode_error") as jobs:
         return getattr(jobs, job)(**arguments)
 
 
@@ -114,13 +122,19 @@ def main() -> None:
     known = {figure.__name__: figure for figure in FIGURES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", nargs="*", metavar="FIGURE", help=f"of {', '.join(known)}; all by default")
-    parser.add_argument("--real", action="store_true", help="measure peaks and syncs on the GPU, held to each size")
+    method = parser.add_mutually_exclusive_group()
+    method.add_argument("--real", action="store_true", help="measure peaks and syncs on the GPU, held to each size")
     parser.add_argument("--job", help='one job of card_jobs.py, such as {"job": "training", "gib": 8, "name": "anima"}')
-    parser.add_argument("--table", action="store_true", help="print what fits 8, 12, 16 and 24 GB, in Markdown")
+    method.add_argument("--table", action="store_true", help="print what fits 8, 12, 16 and 24 GB, in Markdown")
     parser.add_argument("--processes", type=int, default=2, help="for the table; each takes up to 3 GB of RAM")
     options = parser.parse_args()
     if options.job:
         return print(json.dumps(work(options.real, **json.loads(options.job))))
+    if options.table:
+        with opened(real=False, gib=24) as jobs:
+            from card_table import table
+
+            return print(table(jobs, options.processes))
     offered = MEASURABLE if options.real else FIGURES
     if unknown := [name for name in options.figures if known.get(name) not in offered]:
         parser.error(f"{unknown[0]} is none of {', '.join(figure.__name__ for figure in offered)}")
@@ -128,10 +142,6 @@ def main() -> None:
     def run(job: str, gib: float, **arguments: Any) -> Figures:
         return _in_a_process(options.real, json.dumps({"job": job, "gib": gib, **arguments}))
 
-    if options.table:
-        from card_table import table
-
-        return print(table(run, options.processes))
     figures: Figures = {}
     for figure in [known[name] for name in options.figures] or offered:
         figures |= figure(run)

@@ -12,7 +12,6 @@ from PIL import Image
 from stand_in_card import CUDA, GIB, family_model
 
 from framekiln.core.data.load import load_dataset
-from framekiln.core.errors import KilnError, explained
 from framekiln.core.families.opening import open_model
 from framekiln.core.model import vae
 from framekiln.core.model.model import Model
@@ -88,18 +87,18 @@ class Jobs:
         (counts,) = counted
         return {"traffic_gb": counts.traffic / 1e9, "launches": counts.launches, "report": report.lines()}
 
-    def sampling(self, name: str, quantize: str = "off") -> Figures:
+    def sampling(self, name: str) -> Figures:
         """At the model's default size, from the prompt to the pixels."""
         with self.card.counting() as counts:
-            report = self._sample(self._model(name, quantize=quantize), Request(PROMPT, steps=1))
+            report = self._sample(self._model(name), Request(PROMPT, steps=1))
         return _held(counts) | {"engaged": report.engaged, "report": report.lines()}
 
-    def training(self, name: str, quantize: str = "off", preview: bool = False, steps: int = 3) -> Figures:
+    def training(self, name: str, preview: bool = False, steps: int = 3) -> Figures:
         """From the model's files to a saved LoRA, caching included. The syncs are those of the last step."""
         previews = (f"{PROMPT} --s 1" + " --f 5" * (name == "hunyuan15"),) * preview
         settings = TrainSettings(steps=steps, rank=32, preview_prompts=previews)
         counted = []
-        with self.card.counting() as counts, ExitStack() as step, self._trainable(name, quantize) as model:
+        with self.card.counting() as counts, ExitStack() as step, self._trainable(name) as model:
 
             def on_event(run: object, event: dict[str, Any]) -> None:
                 step.close()
@@ -114,16 +113,6 @@ class Jobs:
         waits = {"syncs": last.sync_sites.total(), "sync_sites": last.sync_sites, "step_peak_gib": last.peak / GIB}
         return _held(counts) | waits | {"engaged": report.engaged, "report": report.lines()}
 
-    def fitting(self, name: str, trains: bool, quantize: str) -> Figures:
-        """Running out of memory is an answer here."""
-        try:
-            with explained():
-                return self.training(name, quantize, steps=2) if trains else self.sampling(name, quantize)
-        except KilnError as error:
-            if "memory" not in str(error):
-                raise
-            return {"refused": str(error)}
-
     def _model(self, name: str, **settings: Any) -> Model:
         return replace(family_model(name, self.folder), accel=AccelSettings(**settings))
 
@@ -134,12 +123,12 @@ class Jobs:
             return sample(model, request, device, progress=bar).report
 
     @contextmanager
-    def _trainable(self, name: str, quantize: str) -> Iterator[Any]:
+    def _trainable(self, name: str) -> Iterator[Any]:
         if name in FAMILIES:
             from framekiln.nodes.host.job import device_job
 
             with device_job() as (device, _):
-                yield FamilyTrainable(self._model(name, quantize=quantize), device)
+                yield FamilyTrainable(self._model(name), device)
             return
         from card_stock import stock_files
 
