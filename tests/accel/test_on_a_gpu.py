@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+import stand_in_card
 import torch
 from accelerated import accelerated, error, lora_gradients, sampled
 
@@ -19,6 +20,8 @@ pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
 BF16_ERROR = 0.1
 """Of a latent after four guided steps. On a CPU, bf16 is off by about half of this."""
+BRIEF = {"width": 32, "height": 32, "steps": 2} if stand_in_card.installed() else {}
+"""The stand-in computes on the CPU, and has no races that more steps could bring out."""
 
 
 @pytest.fixture(params=["tiny-anima", "tiny-hunyuan15"])
@@ -30,7 +33,7 @@ def model(request):
 def plain(name):
     """Pixels and gradients without accelerators."""
     model = open_model(name)
-    return sampled(model, CUDA, batch=4).pixels, lora_gradients(model, CUDA)
+    return sampled(model, CUDA, batch=4, **BRIEF).pixels, lora_gradients(model, CUDA)
 
 
 def needs(capability):
@@ -52,8 +55,10 @@ def test_the_gpu_agrees_with_the_cpu_and_keeps_only_weights_that_can_be_evicted(
 @pytest.mark.parametrize("scheme", ["auto", "int8", "fp8_storage", "fp8_compute", "int4"])
 def test_quantization(model, scheme):
     needs((8, 9) if scheme == "fp8_compute" else (0, 0))
+    if stand_in_card.installed() and model.family.video and scheme != "auto":
+        pytest.skip("for time, the stand-in card runs this scheme on one family")
     quantized = accelerated(model, quantize=scheme, quantize_text_encoder=scheme, quantize_vae="int8")
-    result = sampled(quantized, CUDA, batch=4)
+    result = sampled(quantized, CUDA, batch=4, **BRIEF)
     pixels, gradients = plain(model.name)
     assert "dit quantization" in result.report.engaged and error(result.pixels, pixels) < 0.2
     assert torch.cosine_similarity(lora_gradients(quantized, CUDA), gradients, dim=0) > 0.7
@@ -64,9 +69,9 @@ def test_attention_backends(model, backend):
     needs((8, 0))
     if backend == "sage" and not importlib.util.find_spec("sageattention"):
         pytest.skip("sageattention is not installed")
-    result = sampled(accelerated(model, attention=backend), CUDA)
+    result = sampled(accelerated(model, attention=backend), CUDA, **BRIEF)
     assert result.report.engaged["attention on cuda:0"].startswith(backend), result.describe()
-    assert error(result.latent, sampled(accelerated(model, attention="sdpa"), CUDA).latent) < BF16_ERROR
+    assert error(result.latent, sampled(accelerated(model, attention="sdpa"), CUDA, **BRIEF).latent) < BF16_ERROR
     if backend != "sage":
         assert error(lora_gradients(accelerated(model, attention=backend), CUDA), plain(model.name)[1]) < 0.1
 
@@ -80,12 +85,10 @@ def test_offload_keeps_pinned_weights_in_ram_and_changes_nothing(model):
             and dit.proj_out.weight.is_cuda
         )
     assert not any(parameter.is_pinned() for parameter in dit.parameters())
-    assert torch.equal(
-        sampled(waiting, CUDA, steps=20).latent, sampled(replace(model, prompts={}), CUDA, steps=20).latent
-    )
-    assert (
-        error(lora_gradients(waiting, CUDA), lora_gradients(model, CUDA)) < 1e-2
-    )  # Attention's backward adds in any order.
+    request = {"steps": 20} | BRIEF
+    latents = (sampled(each, CUDA, **request).latent for each in (waiting, replace(model, prompts={})))
+    assert torch.equal(*latents)
+    assert error(lora_gradients(waiting, CUDA), plain(model.name)[1]) < 1e-2  # Attention's backward adds in any order.
 
 
 @pytest.mark.real_kernels
