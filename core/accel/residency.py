@@ -41,9 +41,12 @@ class Resident:
         _residents.add(self)
 
     def __del__(self) -> None:
-        """A network with a reference cycle would hold the device until the next garbage collection."""
-        if self.on_device:
-            self.drop()
+        """A network with a reference cycle would hold the device until the next garbage collection.
+
+        It runs no tensor operation, as a collection can come in the middle of a trace.
+        """
+        for slot in self._away():
+            slot.table[slot.name] = None
 
     def count(self) -> None:
         """Once after each move, as the figures are asked for often."""

@@ -30,7 +30,10 @@ class Bar:
 def job(*packages: str) -> Iterator[Bar]:
     """For a node that needs no device."""
     require(*packages)
-    with explained():
+    from ...core.host import Host, hosted
+    from .memory_flags import from_flags
+
+    with explained(), hosted(Host(pins=from_flags().get("pins", True))):  # A stock model's batches are pinned too.
         yield Bar()
 
 

@@ -32,6 +32,7 @@ from pack.core.model import memory  # noqa: E402
 from pack.core.report import Report  # noqa: E402
 from pack.nodes.host import memory_flags  # noqa: E402
 from pack.nodes.host.job import device_job  # noqa: E402
+from pack.nodes.host.job import job as plain_job
 
 CUDA = torch.device("cuda", 0)
 STOCK_BYTES = 2**24
@@ -145,6 +146,8 @@ def test_flags_are_obeyed_or_named(model, monkeypatch):
             monkeypatch.setattr(args, name, value)
     with with_free(8 * memory.GB), device_job():
         assert memory.budget(model, CUDA) == 4.5 * memory.GB and not current_host().pins
+    with plain_job():
+        assert not current_host().pins
     report = job(model)
     assert {"--reserve-vram", "--disable-smart-memory", "--disable-pinned-memory"} <= set(report.engaged)
     assert "--fp8_e4m3fn-unet" in report.not_engaged and not residency.idle_bytes(CUDA)
