@@ -130,7 +130,7 @@ def _decoding_bytes(model: Model, workload: Workload, device: torch.device, *, i
 
 
 def ram_bytes(model: Model, workload: Workload, device: torch.device) -> int:
-    """The RAM that a job on a GPU cannot do without. Idle networks take more only while there is some to spare."""
+    """The RAM that a job on a GPU needs. Idle networks take more only while there is some to spare."""
     waiting = waiting_bytes(model, model.family.denoiser_roles, device)
     pixels = max((each.batch * each.frames * each.height * each.width for each in _decoded(workload)), default=0)
     decoding = pixels * _FRAME_BYTES + _decoding_bytes(model, workload, device, in_ram=True)
@@ -138,7 +138,11 @@ def ram_bytes(model: Model, workload: Workload, device: torch.device) -> int:
         return max(waiting_bytes(model, _text_roles(model), device), waiting, decoding)
     needs = estimate(model, workload, device)
     lent = needs.weights + needs.vae - (budget(model, device) or math.inf)
-    return waiting + decoding + round(max(0, lent))
+    # Between previews the VAE waits in RAM, and a checkpoint is a copy there of all but the gradients.
+    saving = needs.optimizer - workload.trained_values * torch.float32.itemsize
+    if previews := _decoded(workload):
+        saving += weight_bytes(model, "vae", placement_of(model, "vae", device, previews[0].vae.precision))
+    return waiting + max(decoding + round(max(0, lent)), saving)
 
 
 def report_ram(needed: int, device: torch.device, report: Report) -> None:

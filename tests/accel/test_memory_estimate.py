@@ -239,6 +239,17 @@ def test_a_previews_size_counts_in_training_and_its_decoding_costs_the_steps_not
 
 
 @pytest.mark.oracle
+def test_the_ram_of_training_is_estimated_and_a_lack_of_it_is_named(monkeypatch):
+    workload = replace(HUNYUAN_480P, previews=(Workload(5, 480, 848, vae_tile=256),))
+    model = full_size("tiny-hunyuan15", memory="12GB", offload_blocks=48)
+    needed = memory.ram_bytes(model, workload, CPU)
+    assert needed / GB == pytest.approx(17.85, rel=0.05)  # As benchmarks/card.py counts it.
+    monkeypatch.setattr(memory.residency, "usable_ram", lambda: 16 * GB)
+    memory.report_ram(needed, torch.device("cuda", 0), report := Report())
+    assert "GB of RAM, more than the 16.0 GB that can be spared" in report.notes[0]
+
+
+@pytest.mark.oracle
 def test_a_job_that_cannot_fit_says_what_to_change():
     with pytest.raises(KilnError, match=r"estimated \d+\.\d GB.*8GB leaves: lower the resolution or frames"):
         memory.fitted(full_size("tiny-hunyuan15", memory="8GB"), replace(HUNYUAN_480P, frames=121), CPU, Report())

@@ -32,7 +32,7 @@ from pack.core.model import memory  # noqa: E402
 from pack.core.report import Report  # noqa: E402
 from pack.nodes.host import memory_flags  # noqa: E402
 from pack.nodes.host.job import device_job  # noqa: E402
-from pack.nodes.host.job import job as plain_job
+from pack.nodes.host.job import job as plain_job  # noqa: E402
 
 CUDA = torch.device("cuda", 0)
 STOCK_BYTES = 2**24
