@@ -267,6 +267,20 @@ def test_skipping_everything_is_not_passing_and_an_unknown_check_is_a_mistake(ca
     assert "no check 'trin': choose from" in command(capsys, "selftest", "--only", "trin", status=2)
 
 
+@pytest.mark.parametrize("capability, name", [((8, 9), "RTX 4060"), ((7, 5), "RTX 2070"), ((6, 1), "GTX 1080")])
+def test_what_a_windows_card_lacks_is_skipped_and_the_card_is_left_empty(card, monkeypatch, capability, name):
+    card.capability, card.name, card.flash = capability, f"NVIDIA GeForce {name}", False
+    monkeypatch.setattr(Bench, "size", lambda self, gpu, cpu: cpu)
+    before = card.used
+    findings = self_test(
+        torch.device("cuda", 0), only=["attention-cudnn", "attention-flash", "fused-qkv", "fp8-compute"]
+    )
+    ran = {"RTX 4060": ["attention-cudnn", "fused-qkv", "fp8-compute"], "RTX 2070": ["fused-qkv"], "GTX 1080": []}
+    assert [result.name for result in findings.results if not result.skipped] == ran[name]
+    assert not any(result.fault for result in findings.results), findings.describe()
+    assert name in findings.describe() and card.used <= before
+
+
 @pytest.mark.gpu
 @pytest.mark.real_kernels
 def test_it_passes_on_a_card_within_4_gib_and_leaves_it_empty():
