@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import KilnError, brief
 from ..files import write_json
+from ..held import patiently
 from ..settings.model import TINY_MODELS
 from ..settings.stock import EXPERT_SUFFIXES, TINY_STOCK
 from .flags import path
@@ -85,7 +86,7 @@ def _key(action: Action) -> str:
 
 
 def _table(file: Path) -> dict[str, Any]:
-    with file.open("rb") as stream:
+    with patiently(lambda: file.open("rb")) as stream:
         data = stream.read(_MAX_BYTES)
     try:
         table = tomllib.loads(data.decode("utf-8-sig")) if file.suffix.lower() == ".toml" else json.loads(data)

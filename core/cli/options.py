@@ -55,7 +55,12 @@ def add_model(parser: ArgumentParser) -> None:
         metavar="DIR",
         help="a ComfyUI folder, or one that holds the tokenizers' folders (default: the ComfyUI that holds the model)",
     )
-    group.add_argument("--precision", choices=PRECISIONS, default="auto", help="auto is bf16 on GPUs that have it")
+    group.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        default="auto",
+        help="auto is bf16 on GPUs that have it, and fp16 on an RTX 20",
+    )
     group.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1, mps, ...")
 
 

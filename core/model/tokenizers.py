@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import KilnError
+from ..files import read_bytes
 
 _FILES = ("tokenizer.json", "vocab.json", "merges.txt", "spiece.model", "tokenizer_config.json")
 
@@ -32,7 +33,7 @@ class TokenizerFolder:
     @cached_property
     def digest(self) -> str:
         files = (self.path / name for name in _FILES)
-        return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()
+        return hashlib.sha256(b"".join(read_bytes(file) for file in files if file.is_file())).hexdigest()
 
     @cached_property
     def tokenizer(self) -> Any:

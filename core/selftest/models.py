@@ -34,7 +34,7 @@ class _Drawn(Stored):
 
 class _DrawnCheckpoint(Checkpoint):
     @property
-    def digest(self) -> str:  # type: ignore[override]
+    def digest(self) -> str:
         """The values follow from the names and the shapes."""
         return str(zlib.crc32(repr([(key, self.shape(key)) for key in self.tensors]).encode()))
 
@@ -65,7 +65,7 @@ def _resized(bench: Bench, name: str, role: str, sizes: dict[str, Any], accel: d
     """Nothing is loaded yet, and nothing stays loaded once it is dropped."""
     tiny = bench.once(name, lambda: open_model(name))
     specs = tiny.specs | {role: bench.once((name, role), lambda: _drawn(tiny.spec(role), sizes))}
-    settings = AccelSettings(**{"attention": "sdpa", "memory": "off"} | accel)
+    settings = replace(AccelSettings(attention="sdpa", memory="off"), **accel)
     return replace(tiny, components={each: Component(spec) for each, spec in specs.items()}, accel=settings)
 
 

@@ -126,7 +126,7 @@ def training(bench: Bench, model: Model, report: Report, room: Room | None = Non
     latent, condition = _picture(bench, model)
     noise, levels = bench.normal(*latent.shape, seed=2).to(bench.device), torch.full((1,), _LEVEL)
     trainable = FamilyTrainable(model, bench.device)
-    settings = TrainSettings(**{"rank": 16} | options).filled(model.defaults)
+    settings = TrainSettings(rank=16, **options).filled(model.defaults)
     adapter = Adapter(layers := trainable.layers(), settings, bench.device)
     blocks: dict[int, list[Tensor]] = {}
     for seed, layer in enumerate(layers):

@@ -26,6 +26,7 @@ _ATTENTION_ERROR = 0.02
 _SAGE_ERROR = 0.1
 """It rounds queries and keys to 8 bits."""
 _RANK = 16
+_RATE, _DECAY = 0.01, 0.1
 _OPTIMIZER_STEPS = 3
 _OPTIMIZER_ERROR = 1e-3
 
@@ -115,8 +116,8 @@ def _adapted_layer(bench: Bench, dtype: torch.dtype, in_place: bool) -> Iterator
 
 def fused_optimizer(bench: Bench) -> None:
     """The plain path is PyTorch's default, and the reference its loop over single tensors."""
-    settings = TrainSettings(learning_rate=1e-2, weight_decay=0.1)
-    unfused = partial(torch.optim.AdamW, lr=settings.learning_rate, weight_decay=settings.weight_decay)
+    settings = TrainSettings(learning_rate=_RATE, weight_decay=_DECAY)
+    unfused = partial(torch.optim.AdamW, lr=_RATE, weight_decay=_DECAY)
 
     def fused(parameters: list[nn.Parameter]) -> Any:
         optimizer = make_optimizer(parameters, settings, bench.device)
@@ -148,7 +149,7 @@ def _stepping(bench: Bench, make: Callable[[list[nn.Parameter]], Any]) -> Iterat
         step()
         if skipping:  # As after a loss that was not finite. It must change nothing.
             step_unless(optimizer, yes)
-    moved = torch.stack(parameters).detach() - start
+    moved = torch.stack([*parameters]).detach() - start
 
     def work() -> list[Tensor]:
         step()

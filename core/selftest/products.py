@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +55,7 @@ def _has_fp8_on_a_cpu() -> bool:
 @contextmanager
 def _quantized(bench: Bench, converter: Converter, report: Report) -> Iterator[Work]:
     x, weight, bias = _layer(bench, bench.dtype)
-    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer: Any = nn.Linear(weight.shape[1], len(weight), device="meta")
     layer.bias = nn.Parameter(bias, requires_grad=False)
     converter("0", layer, QuantizedWeight(weight, None))
     with torch.no_grad(), converter.running(nn.Sequential(layer), report):

@@ -83,7 +83,7 @@ def _too_long(check: Check, device: torch.device, seconds: float) -> str | None:
 
 
 def _outcome(check: Check, bench: Bench) -> Result:
-    bench.figures = figures = {}
+    bench.figures = {}
     began = time.monotonic()
     fault = None
     try:
@@ -94,7 +94,7 @@ def _outcome(check: Check, bench: Bench) -> Result:
         fault = anonymous(str(error))
     except Exception as error:
         fault = _crash(error)
-    return Result(check.name, figures | {"seconds": time.monotonic() - began}, fault)
+    return Result(check.name, bench.figures | {"seconds": time.monotonic() - began}, fault)
 
 
 def _crash(error: Exception) -> str:

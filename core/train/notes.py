@@ -58,6 +58,10 @@ def describe_trainer(trainer: Trainer, loader: BatchLoader, report: Report) -> N
     report.engaged["optimizer"] = f"{settings.optimizer} at {settings.learning_rate:g}"
     if settings.optimizer_args:
         report.engaged["optimizer"] += f", with {settings.optimizer_args}"
+    if trainer.optimizer.defaults.get("fused"):
+        report.engaged["fused optimizer"] = "one kernel updates many tensors"
+    elif network.device.type != "cpu":
+        report.not_engaged["fused optimizer"] = f"PyTorch has none for {settings.optimizer} on this device"
     _describe_options(settings, loader, report)
     report.engaged["precision"] = f"{dtype_name(network.dtype)} on {network.device}, LoRA and loss in fp32"
     if trainer.loss_scale > 1:
@@ -67,9 +71,9 @@ def describe_trainer(trainer: Trainer, loader: BatchLoader, report: Report) -> N
     if settings.gradient_checkpointing:
         report.engaged.setdefault("gradient checkpointing", "per block")
     if loader.pinned:
-        report.engaged["pinned memory"] = "batches are copied without blocking"
+        report.engaged["pinned memory"] = "batches are pinned ahead of their step"
     elif settings.pin_memory:
-        report.not_engaged["pinned memory"] = "it needs CUDA"
+        report.not_engaged["pinned memory"] = "it needs CUDA, and a host that allows pinning"
     if settings.validate_every and not loader.held_out:
         report.not_engaged["validation"] = "the dataset holds nothing out: give it a validation split"
 

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from ...core.errors import KilnError, brief
+from ...core.files import scratch_folder
 from ...core.patching import patched
 from ...core.progress import Progress
 from ...core.report import Report, one_line
@@ -83,8 +83,8 @@ def _start(folder: Path, device: "torch.device") -> None:
         args.cpu = device.type == "cpu"
         args.disable_dynamic_vram = True
         args.models_directory = str(folder / "models")
-        with TemporaryDirectory() as scratch:  # Importing this makes an input folder under the base.
-            args.base_directory = scratch
+        with scratch_folder() as scratch:  # Importing this makes an input folder under the base.
+            args.base_directory = str(scratch)
             importlib.import_module("folder_paths")
         from .stock import experts, loaders  # noqa: F401
     except Exception as error:

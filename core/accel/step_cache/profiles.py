@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import KilnError
-from ...files import write_bytes
+from ...files import read_bytes, write_bytes
 from .calibration import MAX_KNOTS, Calibration
 
 FORMAT = 1
@@ -34,7 +34,7 @@ class ProfileFile:
     def read(self) -> list[Calibration]:
         """Newest first."""
         try:
-            profile = json.loads(self.path.read_bytes())
+            profile = json.loads(read_bytes(self.path))
             if profile["format"] > FORMAT:
                 raise NewerProfileError(f"The profile {self.path} is from a newer Framekiln: update, or delete it.")
             return [_checked(Calibration(**entry)) for entry in profile["calibrations"]]
