@@ -77,7 +77,7 @@ def choose(
     values = sum(parameter.numel() for parameter in spec.skeleton.parameters())
     reasons = []
     schemes = candidates(kind, hardware, values) if asked == "auto" else [asked]
-    if asked == "auto" and kind == "denoiser" and not compiled:
+    if asked == "auto" and kind not in ("text encoder", "VAE") and not (compiled and kind == "denoiser"):
         schemes = _uncompiled(schemes, spec, training)
     for scheme in schemes:
         if (reason := _trial(scheme, hardware, dtype)) is None:

@@ -48,7 +48,7 @@ class TrainSettings:
     caption_dropout: float = setting(0.0, "The chance of training on the empty caption.", 0, 1)
     timestep_shift: float | None = setting(None, "Above 1 favours noisy steps.", 0.01, 100)
     save_every: int = setting(250, "Steps between checkpoints. 0 keeps none.", 0, MAX_STEPS)
-    gradient_checkpointing: bool = setting(True, "Far less memory, for about a third more time.")
+    gradient_checkpointing: bool = setting(True, "Recomputes what does not fit the GPU. Off keeps everything.")
     pin_memory: bool = setting(False, "Pin batches in the loader's threads, ahead of their step.")
     cache_in_memory: bool = setting(False, "Keep cache entries in RAM once read.")
     store_tags: bool = setting(False, "Write tag counts into the LoRA, where anyone can read them.")

@@ -142,12 +142,12 @@ def test_sampling_on_a_card_is_fused_or_on_the_weights_alone(monkeypatch, instal
 
 
 def test_auto_takes_fp8_products_only_compiled_and_fp8_weights_only_for_a_run_or_an_fp8_file(tmp_path):
-    def chosen(model, asked="auto", compiled=False, training=False):
+    def chosen(model, asked="auto", compiled=False, training=False, kind="denoiser"):
         workstation, how = Hardware(CPU, "NVIDIA RTX 6000 Ada", (8, 9)), {"compiled": compiled, "training": training}
-        return quantize.choose(asked, "denoiser", model.spec("dit"), workstation, torch.float32, **how)[0]
+        return quantize.choose(asked, kind, model.spec("dit"), workstation, torch.float32, **how)[0]
 
     save_quantized(dense := open_model("tiny-anima"), file := tmp_path / "fp8.safetensors", "fp8")
-    assert chosen(dense) == "int8"
+    assert chosen(dense) == chosen(dense, compiled=True, kind="refiner") == "int8", "only a denoiser is compiled"
     assert chosen(dense, compiled=True) == chosen(dense, "fp8_compute") == "fp8_compute"
     assert chosen(dense, training=True) == chosen(with_dit("tiny-anima", file)) == "fp8_storage"
 
@@ -184,3 +184,23 @@ def test_an_int8_run_learns_its_concept_as_well_as_the_float_run(tmp_path, monke
     assert counts["off"] == 0 and 1.5 * 120 < 1.5 * counts["forward"] < counts["both"]
     assert rings(base) == 0 and min(right.values()) >= 18 and min(right.values()) >= right["off"] - 2
     assert max(losses.values()) <= 1.03 * losses["off"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("per_row", [True, False])
+def test_a_card_dequantizes_int8_in_one_pass_with_one_rounding(dtype, per_row):
+    values, scale = quantized.to_8_bits(torch.randn(48, 8, 3, 3), torch.int8, per_row=per_row)
+    found = quantized.QuantizedWeight(values.cuda(), scale.cuda()).dequantize(values.shape, dtype)
+    assert torch.equal(found.cpu(), (values.flatten(1) * scale).to(dtype).view(values.shape))
+
+
+@pytest.mark.gpu
+def test_a_layer_trains_in_int8_on_a_card():
+    if why := launch.TritonProducts().obstacle(torch.cuda.get_device_capability()):
+        pytest.skip(why)
+    layer, x, gradient = int8_layer().cuda(), torch.randn(2, 20, 64).cuda(), torch.randn(2, 20, 48).cuda() * 1e-9
+    exact, report = passes(layer, x, gradient), Report()
+    with training_products(layer, TrainSettings(int8_products="both"), x.device, report):
+        found = passes(layer, x, gradient)
+    assert not report.not_engaged and all(1e-3 < error(*pair) < 0.012 for pair in zip(found, exact, strict=True))
