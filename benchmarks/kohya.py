@@ -53,7 +53,7 @@ def main() -> None:
     for job in jobs:
         job.peer.put_on_path()
     logging.disable(logging.INFO)
-    figures = {}
+    figures: dict[str, Any] = {}
     with redirect_stdout(sys.stderr):  # The peers print.
         for job in jobs:
             for part in parts(job, arguments):

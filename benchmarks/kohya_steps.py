@@ -92,7 +92,8 @@ def ours(
         trainable, report = FamilyTrainable(model, device), Report()
         plan = plan_run(trainable, TrainSettings(rank=RANK, alpha=RANK, compile_blocks=compiled))
         shapes = [shape for layer in plan.layers for shape in factor_shapes(layer.shape, plan.settings).values()]
-        trainable, workload = trainable.fitted(Workload(*job.size, trained_values=sum(map(math.prod, shapes))), report)
+        workload = Workload(**job.size._asdict(), trained_values=sum(map(math.prod, shapes)))
+        trainable, workload = trainable.fitted(workload, report)
         settings = replace(plan.settings, gradient_checkpointing=workload.checkpointing)
 
         adapter = Adapter(plan.layers, settings, device)
