@@ -13,7 +13,7 @@ from oracles import REPO
 
 pytestmark = [pytest.mark.host, pytest.mark.slow]
 
-HOSTS_OWN = {"Flux": [], "HunyuanVideo15": [], "WAN21_T2V": ["model.py"]}
+HOSTS_OWN = {"Flux": [], "WAN21_T2V": ["model.py"]}
 """Wan makes its timestep's frequencies in RAM."""
 
 
