@@ -1,6 +1,6 @@
 """Accelerate and Save Quantized."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from comfy_api.latest import io
@@ -9,7 +9,7 @@ from ..core.report import printable
 from ..core.requirements import MODELS
 from ..core.settings.accel import SAVED_FORMATS, AccelSettings
 from .common import CATEGORY, KilnModel, advanced_inputs, model_input, report_output, setting_inputs
-from .host import folders
+from .host import folders, written
 from .host.display import shown
 from .host.job import job
 from .models import require_family
@@ -35,7 +35,20 @@ class Accelerate(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, **inputs: Any) -> io.NodeOutput:
         require_family(model, "the loader's weight_dtype and ComfyUI's own offloading")
-        return io.NodeOutput(replace(model, accel=AccelSettings(**inputs)))
+        settings = AccelSettings(**inputs)
+        return io.NodeOutput(replace(model, accel=settings), ui=shown(_describe(settings, model.accel)))
+
+
+def _describe(settings: AccelSettings, earlier: AccelSettings) -> str:
+    """What this node undoes of an earlier one, and what it sets."""
+    usual = asdict(AccelSettings())
+    own = asdict(settings)
+    undone = [f"{name} {value}" for name, value in asdict(earlier).items() if value not in (usual[name], own[name])]
+    chosen = [f"{name} {value}" for name, value in own.items() if value != usual[name]]
+    outcome = f"Set: {', '.join(chosen)}." if chosen else "Every setting is at its default."
+    if not undone:
+        return outcome
+    return f"This node replaces an earlier Accelerate node's {', '.join(undone)}: to keep that, set it here.\n{outcome}"
 
 
 class SaveQuantized(io.ComfyNode):
@@ -56,8 +69,13 @@ class SaveQuantized(io.ComfyNode):
                     "name", default="", tooltip="In output/diffusion_models. Empty: the model's name and the format."
                 ),
             ],
+            hidden=[io.Hidden.unique_id],
             outputs=[report_output()],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> int:
+        return written.fingerprint(cls.hidden.unique_id)
 
     @classmethod
     def execute(cls, model: Any, format: str, name: str) -> io.NodeOutput:
@@ -70,6 +88,7 @@ class SaveQuantized(io.ComfyNode):
             file = folders.named(folders.saved_models(), f"{stem}.safetensors", "name")
             file = unused_name(file.parent, file.stem, ".safetensors") if file.exists() else file
             layers = save_quantized(model, file, format, bar)
+        written.remember(cls.hidden.unique_id, [file])
         report = f"{file.name}: {layers} layers in {format}, {file.stat().st_size / 1e6:,.1f} MB"
         report = "\n".join([report, *describe_merge(model).lines()])
-        return io.NodeOutput(printable(report), ui=shown(report, file=[str(file)]))
+        return io.NodeOutput(printable(report), ui=shown(report, file=[str(file)], files=folders.served([file])))

@@ -26,7 +26,7 @@ from .common import (
     take_vae_options,
     vae_inputs,
 )
-from .host import folders
+from .host import folders, written
 from .host.display import shown, to_tensor
 from .host.job import Bar, job
 from .models import is_stock, training_job
@@ -145,8 +145,13 @@ class BuildCache(io.ComfyNode):
                 *advanced_inputs(CacheSettings, "start_frames", "import_foreign", "prune"),
                 *vae_inputs(),
             ],
+            hidden=[io.Hidden.unique_id],
             outputs=[KilnCache.Output(display_name="cache"), report_output()],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> int:
+        return written.fingerprint(cls.hidden.unique_id)
 
     @classmethod
     def execute(cls, model: Any, dataset: Any, cache_name: str = "", **inputs: Any) -> io.NodeOutput:
@@ -159,6 +164,7 @@ class BuildCache(io.ComfyNode):
             used = read_dataset(dataset.options, trainable.encoders.media, bar)
             cache = build_cache(trainable.encoders, used, folder, settings, roots=folders.data_roots(), progress=bar)
             report = cache.describe() + ("" if used == dataset else f"\n\nFor {model.name}: {describe(used)}")
+        written.remember(cls.hidden.unique_id, map(cache.store.path, cache.needed()))
         return io.NodeOutput(cache, printable(report), ui=shown(report))
 
 

@@ -8,7 +8,7 @@ from ..core.report import printable
 from ..core.settings.dataset import DatasetOptions
 from .common import CATEGORY, NONE, KilnCache, KilnModel, advanced, advanced_inputs, choice, report_output
 from .dataset import named_cache
-from .host import folders
+from .host import folders, written
 from .host.display import shown
 from .models import stock_job
 from .runs import lora_file
@@ -80,8 +80,13 @@ class CacheFromGraph(io.ComfyNode):
                 advanced(io.String, "cache_name", "from-graph", "A folder in output/framekiln/cache."),
                 *advanced_inputs(DatasetOptions, "batch_size"),
             ],
+            hidden=[io.Hidden.unique_id],
             outputs=[KilnCache.Output(display_name="cache"), report_output()],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> int:
+        return written.fingerprint(cls.hidden.unique_id)
 
     @classmethod
     def execute(cls, latents: list[Any], conditioning: list[Any], **lists: list[Any]) -> io.NodeOutput:
@@ -93,6 +98,7 @@ class CacheFromGraph(io.ComfyNode):
             empty = inputs.get("empty_conditioning")
             cache = from_graph(folder, latents, conditioning, empty, inputs.get("batch_size", 1))
             report = f"{len(cache.pairs)} items in {folder}; {cache.write()} entries were new"
+        written.remember(cls.hidden.unique_id, map(cache.store.path, cache.entries))
         return io.NodeOutput(cache, printable(report), ui=shown(report))
 
 

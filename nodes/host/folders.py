@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import folder_paths
 
 from ...core.errors import KilnError
 from ...core.paths import Roots, clean_path
+from ...core.report import printable
 from ...core.settings.model import TINY_MODELS
 from ...core.settings.stock import EXPERT_SUFFIXES
 
@@ -105,6 +107,15 @@ def runs() -> Path:
 def saved_models() -> Path:
     """The stock Load Diffusion Model lists what lies here."""
     return Path(folder_paths.get_output_directory(), "diffusion_models")
+
+
+def served(files: Iterable[Path]) -> list[dict[str, str]]:
+    """For each of these files in the output folder, the query that fetches it from the host's /view route."""
+    paths = [file.relative_to(folder_paths.get_output_directory()) for file in files]
+    return [
+        {"filename": printable(path.name), "subfolder": printable("/".join(path.parts[:-1])), "type": "output"}
+        for path in paths
+    ]
 
 
 def run_folders(name: str, inside: tuple[str, ...] = ()) -> list[Path]:
