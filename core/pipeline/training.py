@@ -24,6 +24,7 @@ from ..train.run.lock import locked
 from ..train.run.plot import loss_plot
 from ..train.run.series import run_for_data
 from ..train.sharding import build_together
+from ..train.steering import Steering
 from ..train.trainable import Trainable
 
 
@@ -65,6 +66,7 @@ def train_lora(
     *,
     ranks: Ranks | None = None,
     fork: bool = False,
+    steering: Steering | None = None,
     on_event: Callable[[Run, Event], None] = lambda run, event: None,
 ) -> Trained:
     """Starts or continues the run in `folder`. Whatever can be refused is, before anything is encoded.
@@ -88,7 +90,7 @@ def train_lora(
     if fork:
         run = run_for_data(folder, cache, report)
 
-    with closing(train(model, plan, cache, run, report, progress, ranks)) as events:
+    with closing(train(model, plan, cache, run, report, progress, ranks, steering)) as events:
         for event in events:
             on_event(run, event)
     if ranks.is_main:

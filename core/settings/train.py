@@ -20,13 +20,14 @@ ADAPTERS = ("lora", "lokr", "loha", "dora")
 TIMESTEP_SAMPLINGS = ("shift", "sigmoid", "uniform", "flux_shift", "sigma", "logit_normal", "mode", "logsnr")
 LOSS_WEIGHTINGS = ("none", "sigma_sqrt", "cosmap")
 INT8_PRODUCTS = ("off", "forward", "both")
+ON_CHANGE = ("refuse", "continue", "fork")
 MAX_STEPS = 10_000_000
 MAX_PREVIEWS = 16
 _BUCKET = "that of the commonest bucket"
 
 FREE_ON_RESUME = re.compile(
     r"steps|epochs|(save|validate)_every|keep_last|(store|preview)_.*"
-    r"|gradient_checkpointing|compile_blocks|.*_memory"
+    r"|gradient_checkpointing|compile_blocks|.*_memory|on_change|fork_from"
 )
 """Settings that may differ when a run continues, as they don't change the steps already taken."""
 
@@ -109,6 +110,15 @@ class TrainSettings:
         "With int8 weights, faster steps for a little noise: forward rounds each layer's input to 8 bits, "
         "and both rounds its gradient too.",
         choices=INT8_PRODUCTS,
+    )
+    on_change: str = setting(
+        "refuse",
+        "When settings or data differ from the run's: continue goes on from its last step, "
+        "fork keeps it and starts a new run beside it, and refuse stops.",
+        choices=ON_CHANGE,
+    )
+    fork_from: Path | None = setting(
+        None, "A checkpoint of a run. A new run goes on from its step, and the old one is kept.", unset=""
     )
 
     def __post_init__(self) -> None:

@@ -34,6 +34,7 @@ from .run.meter import ThroughputMeter
 from .run.state import foreign_state
 from .run.tensorboard import TensorBoardLogger
 from .run.writer import RunWriter
+from .steering import Steering
 from .trainable import Trainable
 from .trainer import Trainer
 
@@ -49,6 +50,7 @@ def train(
     report: Report,
     progress: Progress = silent,
     ranks: Ranks | None = None,
+    steering: Steering | None = None,
 ) -> Generator[Event, None, None]:
     """Starts or continues `run`. However it ends, even by closing the generator, the last finished step is saved.
 
@@ -79,6 +81,8 @@ def train(
                 describe_outcome(model, run, loader, report)
             return
 
+        if steering and held:
+            stack.enter_context(steering.serving(record["id"], bool(settings.preview_prompts)))
         previews = None
         if ranks.is_main and settings.preview_prompts:
             previews = Previews(model, cache, settings)

@@ -45,7 +45,8 @@ class RunPlan:
 
     def record(self) -> dict[str, Any]:
         """The settings as JSON. The file to start from is known by its content, so it may move."""
-        return asdict(self.settings) | {"start_from": self.start and f"file {self.start.digest[:12]}"}
+        kept = {name: value for name, value in asdict(self.settings).items() if name not in ("on_change", "fork_from")}
+        return kept | {"start_from": self.start and f"file {self.start.digest[:12]}"}
 
     def digest(self, data: str) -> str:
         """Of what all ranks must agree on."""

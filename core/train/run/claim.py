@@ -35,7 +35,7 @@ def claim(run: Run, settings: dict[str, Any], model: dict[str, str], cache: Cach
         delete(run.best_file)
     record = {
         "format": FORMAT,
-        "id": (continues and before.get("id")) or uuid.uuid4().hex,
+        "id": run.identity() if continues else uuid.uuid4().hex,
         "fork_of": run.fork_of or before.get("fork_of"),
         "started": before.get("started", date.today().isoformat()),
         "model": model,

@@ -1,5 +1,6 @@
 """A run's folder: where its files lie, and reading them."""
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -118,6 +119,17 @@ class Run:
             return {**record, "settings": {**record["settings"]}}
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise KilnError(f"{file} is damaged or is not a run's: restore it, or choose another run.") from error
+
+    def identity(self) -> str | None:
+        """It lasts as long as the run, and a new run of the same name has another. None if no record can be read."""
+        try:
+            record = self.recorded()
+        except KilnError:
+            return None
+        if record is None:
+            return None
+        # The first release drew no id. The hash is written down as one when the run next continues.
+        return record.get("id") or hashlib.sha256(json.dumps([self.folder.name, record]).encode()).hexdigest()[:32]
 
     def state(self) -> State | None:
         return State.open(self.state_file, self.lora) if self.state_file.exists() else None
