@@ -56,3 +56,13 @@ def check(settings: Any) -> None:
             one_of(about.title, getattr(settings, name), about.choices)
         elif about.low is not None and about.high is not None:
             within(about.title, getattr(settings, name), about.low, about.high)
+
+
+def filled_in(asked: Any, filled: Any) -> dict[str, object]:
+    """The settings that are None in `asked`, as `filled` has them, by their public names."""
+    kind: Any = type(asked)
+    return {
+        about.public: getattr(filled, name)
+        for name, about in declared(kind).items()
+        if getattr(asked, name) is None and getattr(filled, name) is not None
+    }

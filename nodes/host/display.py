@@ -25,6 +25,9 @@ def from_tensor(image: torch.Tensor) -> Image.Image:
 
 
 def shown(report: str, image: torch.Tensor | None = None, **more: list[Any]) -> dict[str, Any]:
-    """What the node shows, which is also what headless clients find in the history."""
+    """What the node shows, which is also what headless clients find in the history.
+
+    With `defaults=[report.defaults]`, the widgets that stand at 0 say what they became.
+    """
     pictures = ui.PreviewImage(image).as_dict() if image is not None else {}
     return {**pictures, "text": [printable(report)], **more}
