@@ -107,6 +107,19 @@ class Checkpoint:
         return digest.hexdigest()
 
 
+class FileTensors(dict[str, torch.Tensor]):
+    """All of a file's tensors, for those who pass them on and those who need the file."""
+
+    path: Path
+
+
+def read_tensors(path: Path) -> FileTensors:
+    file = Checkpoint.open(path)
+    tensors = FileTensors({key: file.read(key) for key in file.tensors})
+    tensors.path = path
+    return tensors
+
+
 def read_config(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())
