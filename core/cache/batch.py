@@ -22,6 +22,8 @@ class Batch:
     """Of the loss, [batch, 1, 1, height, width]."""
     class_conditions: tuple[Tensors | None, ...] = ()
     """For output preservation: a row's conditions with the class word's caption, if it has one."""
+    dropped: tuple[bool, ...] = ()
+    """Whether a row has the empty caption in place of its own."""
 
     def pinned(self) -> "Batch":
         return self._mapped(Tensor.pin_memory)
@@ -35,7 +37,8 @@ class Batch:
             return {name: change(tensor) for name, tensor in tensors.items()}
 
         classes = tuple(tensors and row(tensors) for tensors in self.class_conditions)
-        return Batch(self.paths, change(self.latents), tuple(map(row, self.conditions)), change(self.weights), classes)
+        conditions = tuple(map(row, self.conditions))
+        return Batch(self.paths, change(self.latents), conditions, change(self.weights), classes, self.dropped)
 
 
 class BatchReader:
@@ -51,17 +54,18 @@ class BatchReader:
         conditions = []
         classes = []
         weights = []
+        dropped = []
         for entry in entries:
             item = entry.item
             flip = rng.randrange(len(entry.latents))
             variant, side = rng.randrange(len(item.variants)), flip if entry.empty_texts else 0
             text = entry.texts[side * len(item.variants) + variant]
             luck = rng.random()
-            if epoch is not None:
-                every = item.caption_dropout_every
-                rate = dropout if item.caption_dropout is None else item.caption_dropout
-                if luck < rate or (every and (epoch + 1) % every == 0):
-                    text = entry.empty_texts[flip] if entry.empty_texts else self._cache.empty_text
+            every = item.caption_dropout_every
+            rate = dropout if item.caption_dropout is None else item.caption_dropout
+            dropped.append(epoch is not None and (luck < rate or (every > 0 and (epoch + 1) % every == 0)))
+            if dropped[-1]:
+                text = entry.empty_texts[flip] if entry.empty_texts else self._cache.empty_text
             beside = dict(self._entry(entry.latents[flip]))
             latent = beside.pop("latent")
             mask = self._entry(entry.masks[flip])["weights"] if entry.masks else torch.ones(latent.shape[-2:])
@@ -72,7 +76,9 @@ class BatchReader:
             conditions.append(self._entry(text) | beside)
             classes.append(self._class_entry(entry, side, variant, rng) | beside if entry.class_texts else None)
         paths = tuple(entry.item.path for entry in entries)
-        return Batch(paths, torch.stack(latents), tuple(conditions), torch.stack(weights), tuple(classes))
+        return Batch(
+            paths, torch.stack(latents), tuple(conditions), torch.stack(weights), tuple(classes), tuple(dropped)
+        )
 
     def _class_entry(self, entry: CacheEntry, side: int, variant: int, rng: random.Random) -> Tensors:
         item = entry.item

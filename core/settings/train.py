@@ -27,7 +27,7 @@ _BUCKET = "that of the commonest bucket"
 
 FREE_ON_RESUME = re.compile(
     r"steps|epochs|(save|validate)_every|keep_last|(store|preview)_.*"
-    r"|gradient_checkpointing|compile_blocks|.*_memory|on_change|fork_from"
+    r"|gradient_checkpointing|compile_blocks|.*_memory|on_change|fork_from|check_captions"
 )
 """Settings that may differ when a run continues, as they don't change the steps already taken."""
 
@@ -119,6 +119,9 @@ class TrainSettings:
     )
     fork_from: Path | None = setting(
         None, "A checkpoint of a run. A new run goes on from its step, and the old one is kept.", unset=""
+    )
+    check_captions: bool = setting(
+        True, "Finds captions that don't fit their picture. Each one checked takes about as long as three steps."
     )
 
     def __post_init__(self) -> None:

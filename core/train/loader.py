@@ -18,6 +18,7 @@ from ..host import current_host
 from ..settings.dataset import MediaSpec
 from ..settings.train import TrainSettings
 from .objective import Noise, draw_noise
+from .run.item_losses import Watched, watched_rows
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class SeededBatch:
     """Per frame."""
     noise: Noise | None = None
     """If it was drawn ahead of the step."""
+    watched: tuple[Watched, ...] = ()
+    """The rows whose own loss is logged."""
 
     def generator(self) -> torch.Generator:
         """For this batch's noise and noise levels."""
@@ -61,7 +64,8 @@ class BatchLoader:
         batch = self._reader.read(entries, rng, self._settings.caption_dropout, epoch)
         draw = self._seeded(batch.pinned() if self.pinned else batch, rng, epoch)
         noise = draw_noise(batch, self._settings, draw.generator(), draw.tokens)
-        return replace(draw, noise=noise._replace(values=noise.values.pin_memory()) if self.pinned else noise)
+        noise = noise._replace(values=noise.values.pin_memory()) if self.pinned else noise
+        return replace(draw, noise=noise, watched=watched_rows(entries, batch, noise.levels))
 
     def largest(self) -> Iterator[SeededBatch]:
         """A batch as large as the largest of an epoch, unless all items have one shape."""
@@ -93,6 +97,12 @@ class BatchLoader:
         for place, entry in list(enumerate(self.held_out))[share[0] :: share[1]]:
             rng = random.Random(f"validation {place}")
             yield self._seeded(self._reader.read([entry], rng), rng)
+
+    def with_and_without_caption(self, entry: CacheEntry, rows: int, seed: str) -> Iterator[SeededBatch]:
+        """Two batches of one item that differ in nothing else."""
+        for dropout in (0.0, 1.0):
+            item, rng = replace(entry.item, caption_dropout=dropout, caption_dropout_every=0), random.Random(seed)
+            yield self._seeded(self._reader.read([replace(entry, item=item)] * rows, rng, epoch=0), rng)
 
     def _seeded(self, batch: Batch, rng: random.Random, epoch: int = 0) -> SeededBatch:
         tokens = math.prod(side // self._media.patch for side in batch.latents.shape[-2:])

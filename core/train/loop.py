@@ -16,6 +16,7 @@ from ..settings.train import TrainSettings
 from ..threads import prefetched
 from .adapter.adapter import Adapter
 from .adapter.start import load_start
+from .caption_check import check_captions
 from .choices import CHOICES, Choices
 from .loader import BatchLoader, SeededBatch
 from .notes import describe_outcome, describe_previews, describe_resuming, describe_trainer
@@ -27,6 +28,7 @@ from .run.best import settle_best
 from .run.claim import claim
 from .run.events import Event
 from .run.folder import Run
+from .run.high_loss import CAPTIONS
 from .run.lock import locked
 from .run.manifest import recorded_order
 from .run.metadata import describe_run
@@ -204,6 +206,7 @@ class _StepLoop:
         result = trainer.train_step(draws)
         if not result.suspects:
             figures = {name: getattr(result, name) for name in ("loss", "learning_rate", "gradient_norm", "epoch")}
+            figures["losses"] = list(map(list, result.items))
             if result.preservation_loss is not None:
                 figures["preservation_loss"] = result.preservation_loss
             pace = meter.figures(time.perf_counter() - began, trainer.settings.steps - trainer.step)
@@ -238,6 +241,10 @@ class _StepLoop:
                 if "reason" in event:
                     self.report.note(f"A preview failed, and training went on. {event['reason']}")
                 yield writer.log(event)
+        if trainer.settings.check_captions and (due.checkpoint or trainer.step == trainer.settings.steps):
+            logged = self.run.events() if writer else []
+            if ratios := check_captions(trainer, self.loader, logged, self._tick):
+                yield self._log(CAPTIONS, ratios=ratios)
 
     def _wind_up(self, stop: BaseException) -> list[Event]:
         trainer, writer, events = self.trainer, self.writer, []

@@ -103,10 +103,24 @@ def training_loss(
     noise: Tensor | None = None,
 ) -> Tensor:
     """Weighted mean squared error, in fp32. `generator` draws the noise, unless that is given."""
+    return loss_and_rows(network, batch, levels, generator, weighting, noise)[0]
+
+
+def loss_and_rows(
+    network: TrainingNetwork,
+    batch: Batch,
+    levels: Tensor,
+    generator: torch.Generator,
+    weighting: str,
+    noise: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`training_loss`, and each row's own: with no gradient, no sound and no weighting by noise level."""
     noise = torch.randn(batch.latents.shape, generator=generator) if noise is None else noise
     up = partial(uploaded, device=network.device)
     error = network.prediction_error(up(batch.latents), up(noise), levels, batch.conditions, generator)
-    return _mean_square(error, loss_weights(up(levels), weighting), up(batch.weights))
+    weights = up(batch.weights)
+    rows = (error.picture.detach().square() * weights).flatten(1).mean(dim=1)
+    return _mean_square(error, loss_weights(up(levels), weighting), weights), rows
 
 
 def preservation_loss(

@@ -15,9 +15,10 @@ from ..settings.train import TrainSettings
 from .adapter.adapter import Adapter
 from .average import MovingAverage
 from .loader import SeededBatch
-from .objective import draw_noise, in_range, learning_rate, preservation_loss, training_loss
+from .objective import draw_noise, in_range, learning_rate, loss_and_rows, preservation_loss, training_loss
 from .optimizers import averages, can_skip_on_device, make_optimizer, pack_state, step_unless, unpack_state
 from .ranks import Ranks
+from .run.item_losses import ItemLoss
 from .trainable import TrainingNetwork
 
 _VALIDATION_LEVELS = (0.2, 0.5, 0.8)
@@ -37,17 +38,29 @@ class StepResult:
     """With Prodigy, times the step size that it has found."""
     preservation_loss: float | None
     """Before its weight, and no part of `loss`. None if no item of the step had a class caption."""
+    items: list[ItemLoss]
+    """Of all ranks."""
+
+
+class _Losses(NamedTuple):
+    """Still on the device."""
+
+    whole: Tensor
+    """As `_BatchResult.losses`."""
+    rows: Tensor
 
 
 class _BatchResult(NamedTuple):
     losses: list[float]
     """The training loss, and that of output preservation if there is one."""
+    rows: list[float]
     epoch: int
     paths: list[str]
+    items: list[ItemLoss]
 
     @property
     def finite(self) -> bool:
-        return all(map(math.isfinite, self.losses))
+        return all(map(math.isfinite, self.losses + self.rows))
 
 
 class Trainer:
@@ -113,13 +126,14 @@ class Trainer:
         loss = sum(result.losses[0] for result in results) / len(results)
         drifts = [drift for result in results for drift in result.losses[1:]]
         drift = sum(drifts) / len(results) if drifts else None
-        return StepResult(loss, norm, max(result.epoch for result in results), suspects, rate, drift)
+        items = [item for result in results for item in result.items]
+        return StepResult(loss, norm, max(result.epoch for result in results), suspects, rate, drift, items)
 
-    def _accumulate(self, draws: Iterable[SeededBatch], scale: float) -> list[tuple[SeededBatch, Tensor]]:
+    def _accumulate(self, draws: Iterable[SeededBatch], scale: float) -> list[tuple[SeededBatch, _Losses]]:
         """Each draw with its losses. A failed pass leaves partial gradients, so after a recovery all start again."""
         self.optimizer.zero_grad()
         taken: list[SeededBatch] = []
-        losses: list[Tensor] = []
+        losses: list[_Losses] = []
         for draw in draws:
             taken.append(draw)
             while len(losses) < len(taken):
@@ -132,7 +146,7 @@ class Trainer:
                     self.optimizer.zero_grad()
         return list(zip(taken, losses, strict=True))
 
-    def _update(self, taken: list[tuple[SeededBatch, Tensor]], scale: float) -> tuple[float, list[_BatchResult]]:
+    def _update(self, taken: list[tuple[SeededBatch, _Losses]], scale: float) -> tuple[float, list[_BatchResult]]:
         """Sum the gradients of all ranks, unscale and clip them, and step if they and all losses are finite.
 
         Returns their norm, and every rank's batches. The caller makes the state consistent again.
@@ -141,18 +155,18 @@ class Trainer:
         if scale != 1:
             torch._foreach_div_([p.grad for p in self._parameters if p.grad is not None], scale)
         total = torch.nn.utils.clip_grad_norm_(self._parameters, self.settings.max_grad_norm or math.inf)
-        figures = torch.cat([total[None], *(losses for _, losses in taken)])
+        figures = torch.cat([total[None], *(part for _, losses in taken for part in losses)])
         # Queued ahead of the read, the update is prepared while the device still works on the backward pass.
         ahead = self.ranks.count == 1 and can_skip_on_device(self.optimizer, figures.device)
         if ahead:
             self.consistent = False
             step_unless(self.optimizer, ~figures.isfinite().all())
         numbers = iter(self._read(figures))
-        norm = next(numbers)
-        own = [
-            _BatchResult(list(islice(numbers, len(losses))), draw.epoch, list(map(str, draw.batch.paths)))
-            for draw, losses in taken
-        ]
+        norm, own = next(numbers), []
+        for draw, losses in taken:
+            whole, rows = (list(islice(numbers, len(part))) for part in losses)
+            items = [watched.with_loss(rows) for watched in draw.watched]
+            own.append(_BatchResult(whole, rows, draw.epoch, list(map(str, draw.batch.paths)), items))
         results = [_BatchResult(*result) for results in self.ranks.gather(own) for result in results]
         self.consistent = False
         if not ahead and math.isfinite(norm) and all(result.finite for result in results):
@@ -174,19 +188,19 @@ class Trainer:
         self._accumulate(draws, self.loss_scale)
         self.optimizer.zero_grad()
 
-    def _backward(self, draw: SeededBatch, scale: float) -> Tensor:
-        """Returns `_BatchResult.losses`. Each goes backward by itself, so that only one graph is held at a time."""
+    def _backward(self, draw: SeededBatch, scale: float) -> _Losses:
+        """Each loss goes backward by itself, so that only one graph is held at a time."""
         settings, batch, weighting = self.settings, draw.batch, self.settings.loss_weighting
         noise = draw.noise or draw_noise(batch, settings, draw.generator(), draw.tokens)
-        loss = training_loss(self.network, batch, noise.levels, noise.generator(), weighting, noise.values)
+        loss, rows = loss_and_rows(self.network, batch, noise.levels, noise.generator(), weighting, noise.values)
         (loss * scale / settings.accumulation).backward()
         if not any(batch.class_conditions):
-            return loss.detach()[None]
+            return _Losses(loss.detach()[None], rows)
         drift = preservation_loss(
             self.network, self.adapter, batch, noise.levels, noise.generator(), weighting, noise.values
         )
         (drift * settings.preservation_weight * scale / settings.accumulation).backward()
-        return torch.stack([loss, drift]).detach()
+        return _Losses(torch.stack([loss, drift]).detach(), rows)
 
     def undo_skipped_step(self) -> None:
         """Don't count the last step, which was skipped and so changed nothing."""

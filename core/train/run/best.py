@@ -1,11 +1,13 @@
 """Which step `best.safetensors` is. `best.json` knows the file by its hash, and the log stands in if that is lost."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ...files import read_bytes
 from ...held import HeldError
 from ...report import Report
+from .events import Event
 from .folder import Run
 from .loras import file_hash, opened, write_lora
 from .records import read_rows, write_rows
@@ -19,6 +21,20 @@ class Best:
     validation_loss: float
     sha256: str | None
     """Of the LoRA's tensors."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Which checkpoint is best, and why. The step and what belongs to it are None if none is known to be."""
+
+    reason: str
+    held_out_files: int
+    step: int | None = None
+    file: str | None = None
+    """Within the run."""
+    validation_loss: float | None = None
+    base_loss: float | None = None
+    """Of step 0."""
 
 
 def current_best(run: Run) -> Best | None:
@@ -58,16 +74,42 @@ def write_best(run: Run, best: Best, data: bytes, report: Report) -> None:
     write_lora(run.best, data, report, outdated=previous is not None)
 
 
+def best_checkpoint(run: Run, events: Sequence[Event]) -> Verdict:
+    files = len({content for _, content, _, held_out, *_ in read_rows(run.dataset_file) if held_out})
+    losses = {event["step"]: event["validation_loss"] for event in events if event["event"] == "validation"}
+    if not (best := next(iter(_recorded(run)), None)):
+        if files or losses:
+            return Verdict("No checkpoint has been validated yet.", files)
+        return Verdict("Nothing is held out: set a validation split, or judge by eye with Compare Checkpoints.", 0)
+    file = run.best if current_best(run) == best else _twin(run, best)
+    reason = _why(best, losses) + (f" {_luck(files)}" if 0 < files <= _FEW_FILES else "")
+    return Verdict(reason, files, best.step, file and run.relative(file), best.validation_loss, losses.get(0))
+
+
+def _why(best: Best, losses: dict[int, float]) -> str:
+    loss, last = best.validation_loss, max(losses, default=0)
+    why = f"Step {best.step} has the lowest loss on the held-out data, {loss:.4f}"
+    if base := losses.get(0):
+        why += f", {1 - loss / base:.1%} below the base model's" if loss < base else ", yet the base model's is lower"
+    if last > best.step and loss:
+        return f"{why}. By step {last} it is {losses[last] / loss - 1:.1%} higher, which may be overfitting."
+    return f"{why}. It is the latest to be validated, so more steps may still help."
+
+
+def _luck(held_out_files: int) -> str:
+    files = "one held-out file" if held_out_files == 1 else f"{held_out_files} held-out files"
+    return (
+        f"The best step was chosen on only {files}, so it may be luck: compare the checkpoints by eye, "
+        "or raise the validation split."
+    )
+
+
 def describe_best(run: Run, held_out_files: int, report: Report) -> None:
     name = run.best.name
     if best := current_best(run):
         report.note(f"{name} is step {best.step}, with a validation loss of {best.validation_loss:.4f}.")
         if held_out_files <= _FEW_FILES:
-            files = "one held-out file" if held_out_files == 1 else f"{held_out_files} held-out files"
-            report.note(
-                f"The best step was chosen on only {files}, so it may be luck: compare the checkpoints by eye, "
-                "or raise the validation split."
-            )
+            report.note(_luck(held_out_files))
     elif recorded := _recorded(run):
         report.note(f"Step {recorded[0].step} was the best, but {name} is missing, damaged or another LoRA.")
     elif run.best.exists():

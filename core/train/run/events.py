@@ -23,15 +23,32 @@ def _text(value: object) -> bool:
     return isinstance(value, str)
 
 
+def _item_losses(value: object) -> bool:
+    kinds = (_text, _text, _number, _number)
+    return isinstance(value, list) and all(
+        isinstance(row, list)
+        and len(row) == len(kinds)
+        and all(kind(part) for kind, part in zip(kinds, row, strict=True))
+        for row in value
+    )
+
+
+def _ratios(value: Any) -> bool:
+    return isinstance(value, dict) and all(_number(ratio) and ratio > 0 for ratio in value.values())
+
+
 _FIELDS: dict[str, Callable[[object], bool]] = {
     **dict.fromkeys(("event", "file", "prompt", "reason", "outcome"), _text),
     **dict.fromkeys(("step", "steps", "number", "epoch"), _count),
     **dict.fromkeys(("loss", "validation_loss", "learning_rate", "steps_per_second", "seconds_left"), _number),
+    "losses": _item_losses,
+    "ratios": _ratios,
 }
 _REQUIRED = {
     "start": ("steps",),
     "step": ("loss",),
     "validation": ("validation_loss",),
+    "captions": ("ratios",),
     "preview": ("number", "file"),
     "preview_failed": ("number",),
 }
