@@ -8,7 +8,7 @@ from comfy_api.latest import io
 from ..core.settings.cache import CacheSettings
 from ..core.settings.dataset import DatasetOptions
 from ..core.settings.train import TASKS, TrainSettings
-from . import dataset, runs
+from . import changes, dataset, runs
 from .common import CATEGORY, advanced, advanced_inputs, choice, report_output, setting_input, take_settings
 from .host import folders
 from .host.job import unless_unused
@@ -45,6 +45,8 @@ class LoraFromFolder(io.ComfyNode):
                 *runs.advanced_training_inputs(),
                 *advanced_inputs(DatasetOptions, "resolutions"),
                 *runs.speed_inputs(),
+                *changes.change_inputs(),
+                *advanced_inputs(TrainSettings, "check_captions"),
             ],
             hidden=[io.Hidden.unique_id],
             outputs=[

@@ -8,6 +8,7 @@ from comfy_api.latest import io
 from ..core.errors import KilnError
 from ..core.report import printable
 from ..core.settings.train import TrainSettings
+from . import changes
 from .common import NONE, advanced_inputs, choice, take_settings
 from .host import folders, live
 from .host.display import shown, to_tensor
@@ -57,7 +58,7 @@ def advanced_training_inputs() -> list[Any]:
 
 
 def speed_inputs() -> list[Any]:
-    """They end both nodes, after all that saved workflows hold."""
+    """After all that the first release's workflows hold."""
     return advanced_inputs(TrainSettings, "compile_blocks", "int8_products")
 
 
@@ -72,7 +73,9 @@ def take_train_settings(inputs: dict[str, Any]) -> TrainSettings:
     lines = map(str.strip, inputs.pop("preview_prompts", "").splitlines())
     prompts = tuple(line for line in lines if line and not line.startswith("# "))  # A comment in kohya's files.
     start = lora_file(inputs.pop("start_from", NONE))
-    return TrainSettings(**take_settings(inputs, TrainSettings), preview_prompts=prompts, start_from=start)
+    files = {"start_from": start, "fork_from": changes.checkpoint_file(inputs.pop("fork_from", NONE))}
+    inputs.setdefault("on_change", changes.ON_CHANGE)
+    return TrainSettings(**take_settings(inputs, TrainSettings) | files, preview_prompts=prompts)
 
 
 def lora_file(name: str | None) -> Path | None:
@@ -102,8 +105,8 @@ def run_fingerprint(run_name: str | None, start_from: str | None) -> Any:
     except KilnError:
         return float("nan")
     stamp = _stamp(run_name or "")
-    before, changes = _seen.get(folder, (stamp, 0))
-    _seen[folder] = stamp, changes + (stamp != before)
+    before, count = _seen.get(folder, (stamp, 0))
+    _seen[folder] = stamp, count + (stamp != before)
     return _seen[folder][1], start
 
 
@@ -120,7 +123,7 @@ def train_runs(
 
     def train(model: "Trainable", settings: TrainSettings, suffix: str = "") -> "Trained":
         folder = folders.named(folders.runs(), run_name.strip() + suffix, "run name", WRITTEN_THROUGH)
-        return train_lora(model, data, settings, folder, bar, fork=True, on_event=announce)
+        return train_lora(model, data, settings, folder, bar, in_series=True, on_event=announce)
 
     folder = folders.named(folders.runs(), run_name, "run name")
     if hasattr(model, "stock"):

@@ -7,8 +7,8 @@ from comfy_api.latest import io
 
 from ..core.errors import KilnError
 from ..core.settings.train import TrainSettings
-from . import runs
-from .common import CATEGORY, KilnCache, KilnModel, model_input, report_output, setting_input
+from . import changes, runs
+from .common import CATEGORY, KilnCache, KilnModel, advanced_inputs, model_input, report_output, setting_input
 from .dataset import graph_cache_for, is_from_graph
 from .host import folders
 from .host.job import unless_unused
@@ -34,6 +34,8 @@ class TrainLora(io.ComfyNode):
                 runs.preview_prompts_input(),
                 *runs.advanced_training_inputs(),
                 *runs.speed_inputs(),
+                *changes.change_inputs(),
+                *advanced_inputs(TrainSettings, "check_captions"),
             ],
             hidden=[io.Hidden.unique_id],
             outputs=[

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..cache.index import Cache
 from ..data.types import Dataset
+from ..files import require_writable
 from ..held import HeldError
 from ..media.charts import save_png
 from ..paths import ANYWHERE, Roots
@@ -18,11 +19,13 @@ from ..train.loop import train
 from ..train.plan import plan_run
 from ..train.ranks import Ranks
 from ..train.run.best import current_best
+from ..train.run.changes import Asked
+from ..train.run.choice import choose_run
 from ..train.run.events import Event
 from ..train.run.folder import Run
+from ..train.run.forks import Fork
 from ..train.run.lock import locked
 from ..train.run.plot import loss_plot
-from ..train.run.series import run_for_data
 from ..train.sharding import build_together
 from ..train.steering import Steering
 from ..train.trainable import Trainable
@@ -44,7 +47,7 @@ class Trained:
     run: Run
     cache: Cache
     settings: TrainSettings
-    """With the defaults filled in."""
+    """With the defaults filled in, and the step that the run ended at."""
     report: Report
 
     @property
@@ -65,21 +68,20 @@ def train_lora(
     progress: Progress = silent,
     *,
     ranks: Ranks | None = None,
-    fork: bool = False,
+    in_series: bool = False,
     steering: Steering | None = None,
     on_event: Callable[[Run, Event], None] = lambda run, event: None,
 ) -> Trained:
     """Starts or continues the run in `folder`. Whatever can be refused is, before anything is encoded.
 
-    With `fork`, a run that was trained on other data is kept, and this one is `folder-2`. Otherwise that is refused.
+    If that run has other settings or data, `settings.on_change` decides, and a fork is `folder-2`. With `in_series`
+    the folder stands for its forks too, whatever the choice, as a node's run name does.
     """
     ranks = ranks or Ranks()
     report = Report()
     plan = plan_run(model, settings, ranks.count)
-    run = Run(folder)
-    if ranks.is_main:
-        with locked(run):
-            run.recorded()
+    folder = folder if folder.name not in ("", "..") else folder.resolve()  # A fork is named after it.
+    fork = _check_folders(folder, settings) if ranks.is_main else None
 
     if isinstance(data, Cache):
         cache = data
@@ -87,8 +89,12 @@ def train_lora(
         wanted = replace(data.settings, start_frames=settings.task == "image-to-video")
         model.encoders.check(wanted.kinds)
         cache = build_together(model.encoders, data.load(), data.folder, wanted, ranks, progress, data.roots)
-    if fork:
-        run = run_for_data(folder, cache, report)
+    plan, run = plan.counted(cache), Run(folder)
+    if ranks.is_main:
+        asked = Asked(plan.record(), plan.model, cache)
+        run, fork = choose_run(folder, asked, settings.on_change, fork, report, in_series=in_series)
+        plan = replace(plan, fork=fork)
+    run = replace(run, folder=folder.with_name(ranks.gather(run.folder.name)[0]))
 
     with closing(train(model, plan, cache, run, report, progress, ranks, steering)) as events:
         for event in events:
@@ -98,4 +104,16 @@ def train_lora(
             save_png(run.plot, loss_plot(run.events()))
         except HeldError:
             report.note(f"{run.plot.name} is in use or read-only, so it does not show the latest steps.")
-    return Trained(run, cache, plan.counted(cache).settings, report)
+    finished_at = (run.recorded() or {}).get("finished_at") if ranks.is_main else None
+    return Trained(run, cache, replace(plan.settings, steps=finished_at or plan.settings.steps), report)
+
+
+def _check_folders(folder: Path, settings: TrainSettings) -> Fork | None:
+    """A run that another process is training can be forked, and nothing else."""
+    run, fork = Run(folder), Fork.at(settings.fork_from) if settings.fork_from else None
+    if (fork or settings.on_change == "fork") and run.recorded():
+        require_writable(folder.parent)
+    else:
+        with locked(run):
+            run.recorded()
+    return fork

@@ -30,6 +30,8 @@ FREE_ON_RESUME = re.compile(
     r"|gradient_checkpointing|compile_blocks|.*_memory|on_change|fork_from|check_captions"
 )
 """Settings that may differ when a run continues, as they don't change the steps already taken."""
+FIXED = ("rank", "alpha", "adapter", "lokr_factor", "layers", "blocks", "start_from", "optimizer", "optimizer_args")
+"""Settings that a run's weights or its optimizer's state belong to. With any other, a run can continue changed."""
 
 
 @dataclass(frozen=True)

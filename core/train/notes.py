@@ -25,6 +25,9 @@ def describe_resuming(run: Run, step: int, events: Sequence[Event], settings: Tr
     if (lost := step - len(logged)) > 0:
         report.note(f"{run.log_file.name} lacks {lost} of the {step} steps so far, so the loss curve has a gap.")
     lengths = [event["steps"] for event in events if event["event"] == "start" and event["step"] < step]
+    changed = {name for event in events if event["step"] == step for name in event.get("settings", ())}
+    if changed & {"learning_rate", "schedule", "warmup_steps", "schedule_cycles"}:
+        return
     if lengths and step <= lengths[-1] < settings.steps and step > settings.warmup_steps:
         before, now = learning_rate(replace(settings, steps=lengths[-1]), step - 1), learning_rate(settings, step)
         if now > before > 0:

@@ -27,6 +27,8 @@ _LAYOUT = "layout"
 _WITHHELD = {"params", "lr", "maximize", "fused", "foreach", "capturable", "differentiable"}
 _WITHHELD |= {"args", "optim_bits", "is_paged", "fsdp_in_use"}
 """They are about where and how a step runs, which the trainer decides."""
+_OF_THIS_START = ("fused", "weight_decay", "safeguard_warmup")
+"""They follow the device and the settings, which may be other ones than when a state was saved."""
 _TRIAL_STEPS = 2
 
 
@@ -162,6 +164,5 @@ def unpack_state(optimizer: Any, tensors: dict[str, Tensor]) -> None:
 
     state = json.loads(tensors[_LAYOUT].numpy().tobytes(), object_hook=unpack)
     for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=True):
-        if "fused" in group:
-            saved["fused"] = group["fused"]  # It follows the device, which may be another one now.
+        saved.update({name: group[name] for name in _OF_THIS_START if name in group})
     optimizer.load_state_dict(state)

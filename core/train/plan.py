@@ -20,6 +20,7 @@ from .loader import BatchLoader
 from .objective import cut_interval
 from .optimizers import check_optimizer
 from .previews import filled_preview
+from .run.forks import Fork
 from .trainable import Trainable
 
 
@@ -31,6 +32,10 @@ class RunPlan:
     """Its name, and `Trainable.identity`."""
     layers: list[Layer]
     start: Lora | None
+    checkpoint: Lora | None = None
+    """That of `settings.fork_from`."""
+    fork: Fork | None = None
+    """The run that a new one leaves. Only the rank that writes knows it."""
 
     def counted(self, cache: Cache) -> "RunPlan":
         """With the steps that its epochs come to on this data, rounded up for each epoch as kohya's trainers do."""
@@ -54,7 +59,7 @@ class RunPlan:
         shared = {
             name: value for name, value in self.record().items() if name in timing or not FREE_ON_RESUME.fullmatch(name)
         }
-        base = [self.model["identity"], self.model["quantization"]]
+        base = [self.model["identity"], self.model["quantization"], self.checkpoint and self.checkpoint.digest]
         return hashlib.sha256(json.dumps([shared, base, data]).encode()).hexdigest()
 
 
@@ -67,14 +72,14 @@ def plan_run(model: Trainable, settings: TrainSettings, ranks: int = 1) -> RunPl
     for request in settings.previews(media):
         if not media.video and (request.frames or 1) > 1:
             raise KilnError(f"{title} makes pictures, but a preview prompt has --f {request.frames}: leave that out.")
-    start = model.read_lora(settings.start_from) if settings.start_from else None
-    if start:
-        settings = fitted(settings, start, {layer.path for layer in layers})
+    start, checkpoint = (model.read_lora(file) if file else None for file in (settings.start_from, settings.fork_from))
+    for lora in filter(None, (checkpoint, start)):
+        settings = fitted(settings, lora, {layer.path for layer in layers})
     settings = replace(settings.filled(model.defaults), accumulation=settings.accumulation * ranks)
     check_optimizer(settings, model.device)
     if settings.cuts and settings.timestep_sampling != "flux_shift":  # Which depends on the size of a batch.
         cut_interval(settings)
-    return RunPlan(settings, {"name": model.name, **model.identity()}, layers, start)
+    return RunPlan(settings, {"name": model.name, **model.identity()}, layers, start, checkpoint)
 
 
 def fitted_to_memory(

@@ -34,8 +34,8 @@ class Studio:
     def train(self, name="run", data="pictures", *, fork=False, on_event=lambda run, event: None, **settings):
         model, options = NoisePredictor(), DatasetOptions(self.folder / data, validation_split=0.3)
         dataset = Uncached(lambda: load_dataset(options, model.encoders.media), self.folder / "cache")
-        settings = TrainSettings(**{"steps": 3, "save_every": 1} | settings)
-        return train_lora(model, dataset, settings, self.folder / name, fork=fork, on_event=on_event)
+        settings = TrainSettings(**{"steps": 3, "save_every": 1, "on_change": "fork" if fork else "refuse"} | settings)
+        return train_lora(model, dataset, settings, self.folder / name, on_event=on_event)
 
     def other_data(self):
         (shutil.copytree(self.folder / "pictures", self.folder / "other") / "0.txt").write_text("a dog")

@@ -12,12 +12,10 @@ import torch
 
 from framekiln.core.cli.main import main
 from framekiln.core.errors import KilnError
-from framekiln.core.report import Report
 from framekiln.core.settings.accel import AccelSettings
 from framekiln.core.settings.train import OPTIMIZERS
 from framekiln.core.train.run.folder import Run
 from framekiln.core.train.run.lock import locked
-from framekiln.core.train.run.series import run_for_data
 
 PACKAGES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt", "schedulefree": "schedulefree"}
 
@@ -116,8 +114,6 @@ def test_another_model_or_other_data_is_refused(kiln, source):
     edited = kiln.on(source, resolution=32, validation_split=0.3)
     with pytest.raises(KilnError, match="other data"):
         edited.train()
-    assert run_for_data(run.folder, edited.cache, Report()).folder.name == "run-2"
-    assert run_for_data(run.folder, kiln.cache, Report()) == run
 
 
 def test_a_run_that_took_no_step_takes_any_settings(kiln):

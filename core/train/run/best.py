@@ -7,7 +7,7 @@ from pathlib import Path
 from ...files import read_bytes
 from ...held import HeldError
 from ...report import Report
-from .events import Event
+from .events import Event, comparable
 from .folder import Run
 from .loras import file_hash, opened, write_lora
 from .records import read_rows, write_rows
@@ -76,7 +76,7 @@ def write_best(run: Run, best: Best, data: bytes, report: Report) -> None:
 
 def best_checkpoint(run: Run, events: Sequence[Event]) -> Verdict:
     files = len({content for _, content, _, held_out, *_ in read_rows(run.dataset_file) if held_out})
-    losses = {event["step"]: event["validation_loss"] for event in events if event["event"] == "validation"}
+    losses = {event["step"]: event["validation_loss"] for event in comparable(events) if event["event"] == "validation"}
     if not (best := next(iter(_recorded(run)), None)):
         if files or losses:
             return Verdict("No checkpoint has been validated yet.", files)
@@ -123,7 +123,7 @@ def _recorded(run: Run) -> list[Best]:
 
 def _from_log(run: Run) -> Best | None:
     """The log may have lost its end, so a file that names its step is believed."""
-    validations = [event for event in run.events() if event["event"] == "validation"]
+    validations = [event for event in comparable(run.events()) if event["event"] == "validation"]
     file = opened(run.best)
     if file and "ss_steps" in file.metadata:
         bests = [event for event in validations if str(event["step"]) == file.metadata["ss_steps"]]

@@ -1,11 +1,14 @@
 """The lines of a run's log."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Event = dict[str, Any]
 """A line of the log. "event" is its kind and "step" the number of finished steps."""
+
+CHANGE = "change"
+"""The kind of event that marks where a run was forked, or continued with other settings or data."""
 
 _MOST = 1e39
 """Beyond fp32, and so beyond any figure of a run."""
@@ -38,7 +41,8 @@ def _ratios(value: Any) -> bool:
 
 
 _FIELDS: dict[str, Callable[[object], bool]] = {
-    **dict.fromkeys(("event", "file", "prompt", "reason", "outcome"), _text),
+    **dict.fromkeys(("event", "file", "prompt", "reason", "outcome", "how", "summary", "message", "run"), _text),
+    "settings": lambda value: isinstance(value, dict),
     **dict.fromkeys(("step", "steps", "number", "epoch"), _count),
     **dict.fromkeys(("loss", "validation_loss", "learning_rate", "steps_per_second", "seconds_left"), _number),
     "losses": _item_losses,
@@ -51,7 +55,14 @@ _REQUIRED = {
     "captions": ("ratios",),
     "preview": ("number", "file"),
     "preview_failed": ("number",),
+    CHANGE: ("number", "summary", "message", "settings"),
 }
+
+
+def comparable(events: Sequence[Event]) -> Sequence[Event]:
+    """Those since validation last came to measure something else."""
+    anew = [place for place, event in enumerate(events) if event["event"] == CHANGE and event.get("new_validation")]
+    return events[max(anew, default=0) :]
 
 
 def to_line(event: Event) -> bytes:

@@ -13,7 +13,7 @@ from ...held import Patience
 from ...paths import Roots
 from ...weights.checkpoint import Checkpoint
 from ...weights.lora_checks import fails_its_hash
-from .events import Event, from_line, to_line
+from .events import CHANGE, Event, from_line, to_line
 from .state import State
 
 FORMAT = 1
@@ -29,7 +29,13 @@ WRITTEN_THROUGH = (
 class Run:
     folder: Path
     fork_of: str | None = field(default=None, compare=False)
-    """The run name that was asked for, if that led here because it holds other data."""
+    """The run name that was asked for, if that led here because it holds other settings or data."""
+
+    @classmethod
+    def holding(cls, lora: Path) -> "Run":
+        """The folder that would be this LoRA's run."""
+        above = cls(lora.parent.parent)
+        return above if above.checkpoint(0).parent == lora.parent else cls(lora.parent)
 
     @property
     def lora(self) -> Path:
@@ -116,6 +122,8 @@ class Run:
             texts = (record["started"], record["data"], record["model"]["name"], record["model"]["identity"])
             if not all(isinstance(text, str) for text in (*texts, record.get("id", ""))):
                 raise TypeError(texts)
+            if not _has_sound_history(record):
+                raise ValueError(record)
             return {**record, "settings": {**record["settings"]}}
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise KilnError(f"{file} is damaged or is not a run's: restore it, or choose another run.") from error
@@ -161,9 +169,12 @@ class Run:
 
     def rewind(self, step: int) -> list[Event]:
         """Forget the logged steps that were never saved, as they are about to be taken again. Returns what is left."""
-        kept = [event for event in self.events() if event["step"] <= step] if step else []
-        write_bytes(self.log_file, b"".join(map(to_line, kept)))
+        kept = [event for event in self.events() if event["step"] <= step and (step or event["event"] == CHANGE)]
+        self.rewrite_log(kept)
         return kept
+
+    def rewrite_log(self, events: list[Event]) -> None:
+        write_bytes(self.log_file, b"".join(map(to_line, events)))
 
     def log(self, *events: Event, patience: Patience | None = None) -> None:
         def append() -> None:
@@ -171,3 +182,10 @@ class Run:
                 file.write(b"".join(map(to_line, events)))
 
         change(self.log_file, append, patience)
+
+
+def _has_sound_history(record: dict[str, Any]) -> bool:
+    origin = record.get("origin") or {"step": 0, "digest": ""}
+    steps = (origin["step"], record.get("finished_at") or 0)
+    marks = [from_line(to_line(mark)) for mark in record.get("changes", [])]
+    return all(type(step) is int and step >= 0 for step in steps) and all(m and m["event"] == CHANGE for m in marks)

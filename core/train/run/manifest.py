@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...cache.index import Cache
@@ -24,6 +25,8 @@ class _Row(NamedTuple):
     use: str
     """A hash of all that training sees of the item, which leaves out its name."""
     held_out: bool
+    caption: str = ""
+    """A hash. Empty in a row of an earlier release."""
 
 
 def write_manifest(run: Run, cache: Cache) -> None:
@@ -31,15 +34,24 @@ def write_manifest(run: Run, cache: Cache) -> None:
 
 
 def recorded_order(run: Run, cache: Cache) -> list[int] | None:
-    """The places of the cache's entries in the order that the run knows, if it was started on these very items."""
-    before = _recorded(run)
-    if len(before) != len(cache.entries):
+    """The places of the cache's entries in the order that the run knows, if it has these very items in another."""
+    record, before = run.recorded(), _recorded(run)
+    if not record or record["data"] == cache.digest or len(before) != len(cache.entries):
         return None
     places: dict[str, deque[int]] = defaultdict(deque)
     for place, row in enumerate(_rows(cache)):
         places[row.use].append(place)
     order = [places[row.use].popleft() for row in before if places[row.use]]
     return order if len(order) == len(before) else None
+
+
+def reordered(cache: Cache, order: list[int] | None) -> Cache:
+    return replace(cache, entries=tuple(cache.entries[place] for place in order)) if order else cache
+
+
+def holds_out_the_same(run: Run, cache: Cache) -> bool:
+    before, now = ([row.use for row in rows if row.held_out] for rows in (_recorded(run), _rows(cache)))
+    return bool(_recorded(run)) and before == now
 
 
 def other_data(run: Run, cache: Cache) -> str:
@@ -54,10 +66,14 @@ def other_data(run: Run, cache: Cache) -> str:
     changed = {row.name for row in new} | ({row.name for row in gone} & {row.name for row in now})
     sides = {(row.name, row.held_out) for row in before}
     moved = {row.name for row in new if (row.name, not row.held_out) in sides}
+    changed -= added | moved
+    pictures, captions = (changed & _with_another(field, new, before) for field in ("content", "caption"))
     kinds = {
         "added": added,
         "removed": removed,
-        "changed in picture, caption or repeats": changed - added - moved,
+        "changed in picture": pictures,
+        "changed in caption": captions,
+        "changed in caption, mask, size or repeats": changed - pictures - captions,
         "moved across the validation split": moved,
     }
     return f"other data ({'; '.join(f'{kind}: {_listed(names)}' for kind, names in kinds.items() if names)})"
@@ -71,6 +87,7 @@ def _rows(cache: Cache) -> list[_Row]:
             entry.item.digest[:_HASH_LENGTH],
             hashlib.sha256(entry.signature()).hexdigest()[:_HASH_LENGTH],
             entry.item.validation,
+            hashlib.sha256(ascii(entry.item.caption).encode()).hexdigest()[:_HASH_LENGTH],
         )
         for entry in cache.entries
     ]
@@ -95,6 +112,13 @@ def _without_counterpart(rows: Sequence[_Row], unmatched: Sequence[_Row], others
     """The files that the other side has neither under this name nor, changed, under another."""
     names, contents = {row.name for row in others}, {row.content for row in unmatched}
     return {row.name for row in rows if row.name not in names and row.content not in contents}
+
+
+def _with_another(field: str, rows: Sequence[_Row], before: Sequence[_Row]) -> set[str]:
+    """The files whose hash of this kind was recorded, and differs."""
+    known = {(row.name, getattr(row, field)) for row in before if getattr(row, field)}
+    names = {name for name, _ in known}
+    return {row.name for row in rows if row.name in names and (row.name, getattr(row, field)) not in known}
 
 
 def _listed(names: set[str]) -> str:

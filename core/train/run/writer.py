@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 
 from ...errors import KilnError
-from ...files import delete
+from ...files import delete, write_json
 from ...held import HeldError, Patience
 from ...report import Report
 from ...weights.checkpoint import Checkpoint
 from ..trainer import Trainer
 from .best import Best, settle_best, write_best
-from .events import Event
+from .events import CHANGE, Event
 from .folder import Run
 from .lock import HeldRun
 from .loras import opened, tensors_hash, write_lora
@@ -47,6 +47,8 @@ class RunWriter:
         self._best = settle_best(run, report)
         self._last_lora = (state.lora or state.stale_lora) if (state := run.state()) else ""
         """The digest of the only lora.safetensors that a save may replace."""
+        self._kept = {event["step"] for event in run.events() if event.get("asked") or event["event"] == CHANGE}
+        """The steps whose checkpoints `keep_last` leaves alone."""
         self.saved = trainer.step if run.lora_is_current() else 0
         """The step that the folder can continue from."""
 
@@ -82,14 +84,13 @@ class RunWriter:
         # After a kill, the best step itself may be taken again.
         return step > 0 and (loss < best.validation_loss or (step, loss) == (best.step, best.validation_loss))
 
-    def save(self, *, checkpoint: bool) -> Event:
+    def save(self, *, checkpoint: bool, asked: bool = False, stopping: bool = False) -> Event:
         """The state goes last, so that it never claims a step of which anything is missing.
 
         The LoRA needs one file only: where lora.safetensors is held, the step's checkpoint stands in for it.
         """
         data, step = self._lora_bytes(), self._trainer.step
         run = self.held.find()
-        stopping = not checkpoint and step < self._trainer.settings.steps
         file = run.checkpoint(step)
         checkpoint = checkpoint and self._try(file, f"step {step} has no checkpoint", partial(self._write, file, data))
         write = partial(self._write, run.lora, data, outdated=self._is_last_lora(run.lora))
@@ -98,7 +99,11 @@ class RunWriter:
         elif not checkpoint:
             self._write(file, data)
         written = run.lora if exported and not checkpoint else file
-        event = self.log({"event": "saved", "step": step, "file": run.relative(written), "checkpoint": checkpoint})
+        event = {"event": "saved", "step": step, "file": run.relative(written), "checkpoint": checkpoint}
+        if asked:
+            event["asked"] = True
+            self._kept.add(step)
+        self.log(event)
         digest = {"lora" if exported else "stale_lora": self._last_lora}
         write = partial(write_state, run.state_file, step, self._trainer.state(), self._run_id, **digest)
         if stopping:  # No report follows, so a refusal has to be an error.
@@ -109,13 +114,20 @@ class RunWriter:
         self._prune(run, step)
         return event
 
+    def finish_here(self) -> None:
+        """The run stays finished at this step until its length is changed."""
+        run = self.held.find()
+        record = (run.recorded() or {}) | {"finished_at": self._trainer.step}
+        consequence = "the run will train on if it is started again"
+        self._try(run.settings_file, consequence, partial(write_json, run.settings_file, record))
+
     def _write(self, file: Path, data: bytes, *, outdated: bool = False) -> None:
         write_lora(file, data, self._report, outdated=outdated)
 
     def _prune(self, run: Run, step: int) -> None:
         if keep := self._trainer.settings.keep_last:
             patience = Patience()
-            for old in [number for number in run.checkpoints() if number <= step][:-keep]:
+            for old in [number for number in run.checkpoints() if number <= step and number not in self._kept][:-keep]:
                 if not self._best or old != self._best.step:
                     self._try(file := run.checkpoint(old), "it was not deleted", partial(delete, file, patience))
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ....core.errors import KilnError
 from ....core.settings.stock import EXPERT_SUFFIXES
 from ....core.settings.train import TrainSettings
+from ....core.train.run.folder import Run
 from .model import Partner, StockModel
 from .trainable import StockTrainable
 
@@ -34,8 +36,9 @@ def train_experts(pair: StockTrainable, settings: TrainSettings, train: Train) -
         raise KilnError("start_from names one file, but there are two experts: apply each LoRA with Load LoRA instead.")
     boundary = stock.boundary or stock.recipe.boundary
     high, low = (replace(stock, patcher=patcher, low_noise=None) for patcher in (stock.patcher, stock.low_noise))
-    above = replace(settings, cut_below=max(settings.cut_below, boundary))
-    below = replace(settings, cut_above=min(settings.cut_above, boundary))
+    high_checkpoint, low_checkpoint = _both_checkpoints(settings.fork_from) if settings.fork_from else (None, None)
+    above = replace(settings, cut_below=max(settings.cut_below, boundary), fork_from=high_checkpoint)
+    below = replace(settings, cut_above=min(settings.cut_above, boundary), fork_from=low_checkpoint)
 
     def trainable(expert: StockModel, other: StockModel, high_noise: bool) -> StockTrainable:
         partner = Partner(other.patcher, boundary / 1000, goes_first=not high_noise)
@@ -45,3 +48,16 @@ def train_experts(pair: StockTrainable, settings: TrainSettings, train: Train) -
     first = train(trainable(high, low, True), above, EXPERT_SUFFIXES[0])
     second = train(trainable(low, high.with_lora(first.lora), False), below, EXPERT_SUFFIXES[1])
     return [first, second]
+
+
+def _both_checkpoints(checkpoint: Path) -> list[Path]:
+    """Either expert's stands for the file of the same name in the other's run too."""
+    run = Run.holding(checkpoint.absolute())
+    inside, files = run.relative(checkpoint.absolute()), []
+    for own in EXPERT_SUFFIXES:
+        name, found, number = run.folder.name.rpartition(own)
+        if found:
+            files = [run.folder.with_name(name + suffix + number) / inside for suffix in EXPERT_SUFFIXES]
+    if not files or not all(map(Path.is_file, files)):
+        raise KilnError(f"{checkpoint} is not a checkpoint that both experts' runs have: choose one that is.")
+    return files
