@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from kit import command
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 PICTURES = "pictures --model tiny-anima --resolution 32 --flip --alpha-mask --cache-dir cache"
 CLIPS = "clips --model tiny-hunyuan15 --resolution 32 --frames 5 --task image-to-video --cache-dir cache"
@@ -44,3 +44,20 @@ def test_its_half_finished_run_ends_as_the_release_would_end_it(capsys, adapter)
 def test_its_profile_skips_steps_at_once(capsys):
     flags = "--model tiny-anima --prompt circle --steps 10 --step-cache forecast --profiles profiles --out out"
     assert command(capsys, "sample", *flags.split())["computed_steps"] == 6
+
+
+def test_its_run_is_forked_and_continued_with_a_change(capsys):
+    """From one optimizer state, a step at a tenth of the rate is a tenth as long."""
+    flags = f"{RUNS['lora']} {SETTINGS} --run runs/lora --steps 3".split()
+    stored = {file: file.read_bytes() for file in Path("runs/lora").iterdir()}
+    halfway = load(stored[Path("runs/lora/lora.safetensors")])
+    assert "learning_rate 0.01 (now 0.001)" in command(capsys, "train", *flags, "--learning-rate", 0.001, status=2)
+
+    fork = command(capsys, "train", *flags, "--fork-from", "runs/lora/lora.safetensors")
+    assert fork["run"] == str(Path("runs/lora-2")) and all(file.read_bytes() == data for file, data in stored.items())
+    changed = command(capsys, "train", *flags, "--learning-rate", 0.001, "--on-change", "continue")
+    assert changed["run"] == str(Path("runs/lora")) and "Continued from step 2." in changed["notes"]
+    at_full_rate, at_a_tenth = load_file(fork["lora"]), load_file(changed["lora"])
+    for key in (key for key in halfway if not key.endswith("alpha")):
+        full, tenth = at_full_rate[key] - halfway[key], at_a_tenth[key] - halfway[key]
+        assert full.norm() > 0 and (10 * tenth - full).norm() <= 1e-3 * full.norm(), key

@@ -16,6 +16,9 @@ from framekiln.core.progress import silent
 from framekiln.core.report import Report
 from framekiln.core.settings.train import TrainSettings
 from framekiln.core.train.run.folder import Run
+from framekiln.core.train.trainer import Trainer
+
+from .studio import LOSSES, Studio
 
 QUICK = {"steps": 3, "rank": 4, "gradient_checkpointing": False}
 
@@ -89,6 +92,16 @@ def prepared(tmp_path_factory):
 @pytest.fixture
 def kiln(prepared, tmp_path):
     return Kiln(*prepared, tmp_path)
+
+
+@pytest.fixture
+def studio(tmp_path):
+    return Studio(kit.pictures(tmp_path / "pictures", 7, (32, 32)).parent)
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    monkeypatch.setattr(Trainer, "validate", lambda trainer, draws: LOSSES[trainer.step])
 
 
 @pytest.fixture
