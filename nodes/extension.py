@@ -6,6 +6,7 @@ from .accelerate import Accelerate, SaveQuantized
 from .dataset import BuildCache, CheckCache, Dataset
 from .loading import ApplyLora, LoadModel, LoadModelFolder
 from .lora_from_folder import LoraFromFolder
+from .loras import ExportLora, InspectLora, MergeLoras
 from .sampling import DecodeLatent, Sampler
 from .self_test import SelfTest
 from .step_cache import MagCache
@@ -24,6 +25,9 @@ NODES = [
     BuildCache,
     CheckCache,
     TrainLora,
+    ExportLora,
+    MergeLoras,
+    InspectLora,
     ApplyLora,
     Accelerate,
     MagCache,

@@ -14,6 +14,7 @@ LAYERS = [
     ["core.sample"],
     ["core.families"],
     ["core.model"],
+    ["core.share"],
     ["core.accel"],
     ["core.train"],
     ["core.cache"],

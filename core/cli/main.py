@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ..errors import KilnError, explained
 from ..report import escaped, one_line
-from . import cache, calibrate, check, dataset, decode, demo, quantize, sample, selftest, train, world
+from . import cache, calibrate, check, dataset, decode, demo, lora, quantize, sample, selftest, train, world
 from .display import Bars
 
 COMMANDS = {
@@ -21,6 +21,7 @@ COMMANDS = {
     "train": train,
     "sample": sample,
     "decode": decode,
+    "lora": lora,
     "calibrate": calibrate,
     "quantize": quantize,
     "world": world,
@@ -70,5 +71,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     text = json.dumps(outcome.fields) if args.json else escaped(outcome.text)
     encoding = sys.stdout.encoding or "utf-8"
     if text:
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        with suppress(BrokenPipeError):  # As from `| head`.
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     return outcome.status

@@ -10,7 +10,16 @@ from ..errors import KilnError
 from ..report import Report
 from .checkpoint import Checkpoint
 from .factors import TITLES
-from .lora_checks import blocks_among, fails_its_hash, in_first_block, other_depth, records_depth
+from .lora_checks import (
+    blocks_among,
+    fails_its_hash,
+    in_first_block,
+    other_depth,
+    records_depth,
+    refuse_broken,
+    refuse_unknown,
+    unknown_kind,
+)
 from .lora_keys import Contents, Module, flat, readings, sort_keys
 from .lora_modules import ModuleReader, Site, index_sites, site_name
 from .peft_config import SIDECAR, has_unclaimed_sidecar, read_peft_config
@@ -18,7 +27,6 @@ from .updates import Update
 
 __all__ = ["Lora", "Site", "Update", "flat", "index_sites", "read_lora", "report_loras"]
 
-_BUNDLED_EMBEDDING = "bundle_emb."
 
 Sites = Mapping[str, Sequence[Site]]
 
@@ -86,7 +94,8 @@ def read_lora(
             f"None of the {len(file.tensors)} tensors in {path}{example} is a LoRA weight for {model}: "
             f"choose a LoRA, LoKr or LoHa that was trained for {model}{missing}."
         )
-    _refuse_leftovers(file, contents, placed)
+    refuse_unknown(file, contents.unknown)
+    refuse_broken(file, contents, placed)
     reader = ModuleReader(file, read_peft_config(file), strength)
     updates = reader.updates([(module, sites[site_name(module)]) for module in placed])
     depth_is_known = records_depth(file, blocks)
@@ -95,7 +104,7 @@ def read_lora(
     notes = [
         *([] if depth_is_known else _doubts_about_depth(placed, sites)),
         *(f"also changes the {part}, which is not loaded: that part of it is not used." for part in waiting),
-        *_notes_on_the_file(file, contents, reader),
+        *notes_on_the_file(file, [*contents.unknown, *contents.inert], reader),
         *reader.notes(),
     ]
     digest = file.digest
@@ -141,29 +150,7 @@ def _refuse_unknown_kind(file: Checkpoint, contents: Contents, sites: Sites) -> 
     for key in contents.unknown:
         module, _, tensor = key.removesuffix(".weight").rpartition(".")
         if tensor != "bias" and any(name in sites for name in readings(module)):
-            raise _unknown_kind(file, key)
-
-
-def _unknown_kind(file: Checkpoint, key: str) -> KilnError:
-    return KilnError(
-        f"{file.path} holds {key}, which is no part of a LoRA, LoKr, LoHa, DoRA or weight difference: "
-        "merge the file into the model with the tool that made it."
-    )
-
-
-def _refuse_leftovers(file: Checkpoint, contents: Contents, placed: Sequence[Module]) -> None:
-    if unknown := [key for key in contents.unknown if not _is_spare(file, key)]:
-        raise _unknown_kind(file, unknown[0])
-    if len(contents.adapters) > 1:
-        names = " and ".join(sorted(contents.adapters)[:2])
-        raise KilnError(f"{file.path} holds several adapters, such as {names}: save each to a file of its own.")
-    if broken := [module for module in placed if not module.kind]:
-        raise KilnError(f"{file.path} is incomplete, as {broken[0].example} lacks its partner: download it again.")
-
-
-def _is_spare(file: Checkpoint, key: str) -> bool:
-    """A trainer's counter or flag, or an embedding that only a prompt could call on."""
-    return key.startswith(_BUNDLED_EMBEDDING) or ("." not in key and file.shape(key) in ((), (0,), (1,)))
+            raise unknown_kind(file, key)
 
 
 def _doubts_about_depth(placed: Sequence[Module], sites: Sites) -> Iterable[str]:
@@ -176,13 +163,13 @@ def _doubts_about_depth(placed: Sequence[Module], sites: Sites) -> Iterable[str]
             )
 
 
-def _notes_on_the_file(file: Checkpoint, contents: Contents, reader: ModuleReader) -> Iterable[str]:
+def notes_on_the_file(file: Checkpoint, spare: Sequence[str], reader: ModuleReader) -> Iterable[str]:
     if fails_its_hash(file):
         yield (
             "does not match the SHA-256 that it carries, so it is damaged or was edited since: "
             "if its results look wrong, download it again."
         )
-    if spare := [*contents.unknown, *contents.inert]:
+    if spare:
         yield f"has {len(spare)} tensors that change no weight and are not used, such as {spare[0]}."
     if reader.lacks_alpha and has_unclaimed_sidecar(file.path):
         yield (

@@ -13,7 +13,7 @@ TEXT_ENCODER = "lora_te_"
 _DENOISER = re.compile(r"^(lora_unet_|(base_model\.model\.)?((model\.)?diffusion_model\.|transformer\.|net\.)?)")
 _WRAPPER = re.compile(r"(lora|lycoris|unet|transformer|diffusion|base|model|text_model|net|dit|pipe|module)?_")
 _TEXT_WRAPPER = re.compile(r"(te1?|text_encoder(_1)?)_(?!\d)")
-_TRAINING_WRAPPERS = re.compile(r"_(orig_mod|(checkpoint|fsdp)_wrapped_module)_")
+TRAINING_WRAPPERS = re.compile(r"_(orig_mod|(checkpoint|fsdp)_wrapped_module)_")
 
 _ENDINGS = {
     "down": r"(?:\.lora[._]|_lora\.|\.lora_linear_layer\.)down",
@@ -45,7 +45,7 @@ def flat(name: str) -> str:
 def readings(name: str) -> Iterator[str]:
     """The flat names that a file's module may stand for, with one more wrapper taken off each time."""
     yield flat(name)
-    rest = _TRAINING_WRAPPERS.sub("", name.replace(".", "_"))
+    rest = TRAINING_WRAPPERS.sub("", name.replace(".", "_"))
     part = ""
     yield rest
     while match := (text := _TEXT_WRAPPER.match(rest)) or _WRAPPER.match(rest):

@@ -75,7 +75,7 @@ class ModuleReader:
         for module, sites in sorted(modules, key=lambda pair: "alpha" not in pair[0].keys):
             for update in self._read(module, sites):
                 earlier = by_parameter[update.role, update.key]
-                if any(_same_change(update, other) for other in earlier):
+                if any(same_change(update.change(_CPU), other.change(_CPU)) for other in earlier):
                     self._copies += 1
                 else:
                     self._sums += bool(earlier)
@@ -101,11 +101,11 @@ class ModuleReader:
         kind = module.kind
         layer = sites[0]
         assert kind
-        stored = {slot: self._tensor(key) for slot, key in module.factors.items()}
-        factors = {"diff" if kind == "diff" else slot: _matrix(tensor) for slot, tensor in stored.items()}
+        stored = {slot: self.tensor(key) for slot, key in module.factors.items()}
+        factors = {"diff" if kind == "diff" else slot: as_matrix(tensor) for slot, tensor in stored.items()}
         if shape_of(factors) != layer.matrix:
             raise self._misfit(module.example, [stored[slot] for slot in sorted(stored)], layer)
-        scale = 1.0 if kind == "diff" else self._scale(module, rank_of(factors))
+        scale = 1.0 if kind == "diff" else self.scale(module, rank_of(factors))
         magnitude = self._magnitude(module, layer)
         if "lokr_w1_a" in factors:
             factors["lokr_w1"] = whole(factors, "lokr_w1")
@@ -120,7 +120,7 @@ class ModuleReader:
             elif own := own_rows(factors, site.source):
                 yield Update(site.role, site.layer, kind, own, WeightSlice(site.source.key), site.parameter)
 
-    def _scale(self, module: Module, rank: int | None) -> float:
+    def scale(self, module: Module, rank: int | None) -> float:
         """An alpha among the tensors goes before a config's, which a converter may have left behind."""
         if "alpha" in module.keys:
             alpha = self._file.read(module.keys["alpha"]).float().mean().item()
@@ -136,7 +136,7 @@ class ModuleReader:
         key = module.keys.get("dora_scale") or module.keys.get("magnitude")
         if key is None:
             return None
-        lengths = self._tensor(key)
+        lengths = self.tensor(key)
         for axis in (ROWS, COLUMNS):
             size = site.matrix[axis]
             if lengths.numel() == size and (lengths.ndim < 2 or lengths.shape[axis] == size):
@@ -146,7 +146,7 @@ class ModuleReader:
                 return Magnitude(lengths.flatten(), axis, self._strength, by_base_norm)
         raise self._misfit(key, [lengths], site)
 
-    def _tensor(self, key: str) -> Tensor:
+    def tensor(self, key: str) -> Tensor:
         tensor = self._file.read(key)
         if not tensor.is_floating_point():
             raise KilnError(f"{self._file.path} holds whole numbers in {key}: choose a version that is not quantized.")
@@ -166,7 +166,7 @@ class ModuleReader:
         )
 
 
-def _matrix(tensor: Tensor) -> Tensor:
+def as_matrix(tensor: Tensor) -> Tensor:
     """A convolution's kernel goes into the columns, and a vector is one column."""
     return tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(-1, 1)
 
@@ -187,6 +187,6 @@ def own_rows(factors: Factors, source: WeightSlice) -> dict[str, Tensor]:
     return own
 
 
-def _same_change(one: Update, other: Update) -> bool:
-    first, second = one.change(_CPU).flatten(), other.change(_CPU).flatten()
+def same_change(one: Tensor, other: Tensor) -> bool:
+    first, second = one.flatten(), other.flatten()
     return bool(first @ second >= _PARALLEL * first.norm() * second.norm())

@@ -104,14 +104,18 @@ def _kind(model: Trainable, settings: TrainSettings) -> dict[str, str]:
     return kind | {"ss_network_module": "lycoris.kohya", "ss_network_args": json.dumps(arguments)}
 
 
+def hash_metadata(sha256: str) -> dict[str, str]:
+    """For the hash of a file's tensors."""
+    return {"sshs_model_hash": sha256, "modelspec.hash_sha256": f"0x{sha256}"}
+
+
 def lora_bytes(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
     """The whole file. safetensors orders metadata at random; sorted, equal LoRAs are equal files."""
     plain = safetensors.torch.save(tensors)
     start = 8 + int.from_bytes(plain[:8], "little")
     digest = hashlib.sha256(memoryview(plain)[start:]).hexdigest()
-    hashes = {"sshs_model_hash": digest, "modelspec.hash_sha256": f"0x{digest}"}
     header = json.dumps(
-        {"__metadata__": dict(sorted((metadata | hashes).items())), **json.loads(plain[8:start])}
+        {"__metadata__": dict(sorted((metadata | hash_metadata(digest)).items())), **json.loads(plain[8:start])}
     ).encode()
     header += b" " * (-len(header) % 8)
     return b"".join([len(header).to_bytes(8, "little"), header, memoryview(plain)[start:]])

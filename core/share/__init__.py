@@ -1,0 +1,1 @@
+"""Exporting, merging and inspecting LoRA files, without their model."""
