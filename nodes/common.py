@@ -36,12 +36,13 @@ def setting_input(settings: type, name: str, **more: Any) -> Any:
     elif about.kind in (int, float):
         details |= {"min": about.low, "max": about.high, "step": about.step}
     if about.kind is float:
-        details |= {"step": about.step or 0.01, "round": False}
+        details |= {"step": about.step or 0.01}
     if about.public == "seed":
         details["control_after_generate"] = False
     if about.default is None:
         details["default"] = about.kind(about.blank)
         details["tooltip"] += f" {about.blank} is {about.unset}."
+        details["extra_dict"] = {"framekiln_blank": about.blank}  # The page says what it became.
         details |= {"options": [about.blank, *about.choices]} if about.choices else {"min": about.blank}
     details |= more
     widget = io.Combo if "options" in details else _WIDGETS[about.kind]

@@ -4,6 +4,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from .accelerate import Accelerate, SaveQuantized
 from .dataset import BuildCache, CheckCache, Dataset
+from .host.results import remembered
 from .loading import ApplyLora, LoadModel, LoadModelFolder
 from .lora_from_folder import LoraFromFolder
 from .loras import ExportLora, InspectLora, MergeLoras
@@ -42,4 +43,4 @@ NODES = [
 
 class FramekilnExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return list(NODES)
+        return [remembered(node) for node in NODES]

@@ -75,13 +75,15 @@ class LoraFromFolder(io.ComfyNode):
         settings = runs.take_train_settings(inputs)
         options = DatasetOptions(folders.data_path(folder), **take_settings(inputs, DatasetOptions))
         with training_job(stock, caching.vae) as (trainable, bar):
-            from ..core.data.report import describe
+            from ..core.data.report import describe, faults
             from ..core.pipeline.training import Uncached
 
             read = cache(lambda: dataset.read_dataset(options, stock.media, bar))
             data = Uncached(read, dataset.cache_folder(options.source), caching, folders.data_roots())
             trained = runs.train_runs(trainable, data, settings, run_name, cls.hidden.unique_id, bar)
-            found = runs.outputs_of(trained, "", describe(read()), "", trained[0].cache.describe())
+            cached = trained[0].cache
+            details = ["", describe(read()), "", cached.describe()]
+            found = runs.outputs_of(trained, [*faults(read()), *cached.notes], details)
             patched = stock.with_loras(found.loras, strength)
         low_noise = unless_unused(patched.low_noise, ONE_EXPERT)
         return io.NodeOutput(patched.patcher, found.loras[0], found.previews, found.report, low_noise, ui=found.ui)

@@ -1,25 +1,27 @@
 """What the two training nodes share: their inputs, running the pipeline, and their outputs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from comfy_api.latest import io
 
 from ..core.errors import KilnError
-from ..core.report import printable
+from ..core.report import printable, with_details
 from ..core.settings.train import TrainSettings
 from . import changes
 from .common import NONE, advanced_inputs, choice, take_settings
 from .host import folders, live
 from .host.display import shown, to_tensor
 from .host.job import Bar
+from .host.routes import add_routes
 
 if TYPE_CHECKING:
     from ..core.cache.index import Cache
     from ..core.pipeline.training import Trained, Uncached
     from ..core.train.trainable import Trainable
 
-live.add_route()
+add_routes()
 
 
 def run_name_input() -> Any:
@@ -116,14 +118,18 @@ def train_runs(
     """One, or one for each expert."""
     from ..core.cache.index import Cache
     from ..core.pipeline.training import train_lora
+    from ..core.train.notes import describe_defaults
     from ..core.train.run.folder import WRITTEN_THROUGH
-
-    def announce(run: Any, event: dict[str, Any]) -> None:
-        live.announce(run_name.strip(), run.folder.name, event, node)
 
     def train(model: "Trainable", settings: TrainSettings, suffix: str = "") -> "Trained":
         folder = folders.named(folders.runs(), run_name.strip() + suffix, "run name", WRITTEN_THROUGH)
-        return train_lora(model, data, settings, folder, bar, in_series=True, on_event=announce)
+        with live.announcing(run_name.strip(), node, bar) as page:
+            trained = train_lora(
+                model, data, settings, folder, page.progress, in_series=True, steering=live.steering, on_event=page.event
+            )
+            page.found(trained.run)  # One that had already finished sends no event.
+        describe_defaults(model, trained.cache, settings, trained.settings, trained.report)
+        return trained
 
     folder = folders.named(folders.runs(), run_name, "run name")
     if hasattr(model, "stock"):
@@ -144,24 +150,22 @@ class Outputs(NamedTuple):
     ui: dict[str, Any]
 
 
-def outputs_of(runs: "list[Trained]", *more_lines: str) -> Outputs:
-    """The previews are the last run's, as they show both experts' LoRAs."""
+def outputs_of(runs: "list[Trained]", faults: Sequence[str] = (), details: Sequence[str] = ()) -> Outputs:
+    """The previews are the last run's, as they show both experts' LoRAs. The lines go around the runs' reports."""
     from ..core.train.previews import latest_previews, preview_frames
     from ..core.train.run.plot import loss_plot, notice
-    from ..core.weights.checkpoint import Checkpoint
+    from ..core.weights.checkpoint import read_tensors
 
     last = runs[-1]
     previews = latest_previews(last.run, last.run.events())
     advice = "see the report" if last.settings.preview_prompts else "give the node a preview prompt"
     pictures = preview_frames(previews) or [notice(f"No previews: {advice}.")]
-    reports = [
-        [
-            f"{each.settings.steps} steps; the LoRA is {each.run.folder.name}/{each.run.relative(each.lora)}",
-            *each.report.lines(),
-        ]
-        for each in runs
-    ]
-    text = printable("\n".join(["\n\n".join(map("\n".join, reports)), *more_lines]))
+    summary, how = [*faults], []
+    for each in runs:
+        outcome = f"{each.settings.steps} steps; the LoRA is {each.run.folder.name}/{each.run.relative(each.lora)}"
+        summary += each.report.summary(outcome)
+        how += [*([f"{each.run.folder.name}:"] if len(runs) > 1 else []), *each.report.details()]
+    text = printable(with_details(summary, [*how, *details]))
     files = {
         "run": [each.run.folder for each in runs],
         "lora": [each.lora for each in runs],
@@ -170,6 +174,8 @@ def outputs_of(runs: "list[Trained]", *more_lines: str) -> Outputs:
         "previews": previews,
         "loss_plot": [each.run.plot for each in runs],
     }
-    ui = shown(text, None, **{name: [printable(str(path)) for path in paths] for name, paths in files.items()})
-    loras = [{key: file.read(key) for key in file.tensors} for file in map(Checkpoint.open, files["lora"])]
+    paths = {name: [printable(str(path)) for path in paths] for name, paths in files.items()}
+    served = folders.served(path for name, paths in files.items() if name != "run" for path in paths)
+    ui = shown(text, None, files=served, defaults=[last.report.defaults], **paths)
+    loras = [read_tensors(file) for file in files["lora"]]
     return Outputs(loras, to_tensor(pictures), to_tensor([loss_plot(each.run.events()) for each in runs]), text, ui)

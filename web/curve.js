@@ -24,8 +24,8 @@ function smoothed(points) {
   });
 }
 
-/** `losses` and `validations` hold [step, loss], and `best` is one of the validations. */
-export function drawCurve(svg, { losses, validations, best, steps }) {
+/** `losses` and `validations` hold [step, loss], `best` is one of the validations, and `changes` are events. */
+export function drawCurve(svg, { losses, validations, best, changes, steps }) {
   const [width, height] = [svg.clientWidth || 380, svg.clientHeight || 130];
   const training = thinned(losses);
   const values = [...training, ...validations].map(([, loss]) => loss);
@@ -38,6 +38,12 @@ export function drawCurve(svg, { losses, validations, best, steps }) {
   const dot = (name, [step, loss], r) => shape("circle", { class: name, cx: x(step), cy: y(loss), r });
   const label = (text, left, top, anchor, name = "") =>
     shape("text", { class: name, x: left, y: top, "text-anchor": anchor }, text);
+  const mark = ({ step, summary }) => {
+    const group = shape("g", { class: "change" });
+    const flag = label("changed", x(step) + (step > steps / 2 ? -4 : 4), y(high) + 10, step > steps / 2 ? "end" : "start");
+    group.append(shape("title", {}, `Step ${step}: ${summary}`), line("", [low, high].map((loss) => [step, loss])), flag);
+    return group;
+  };
 
   svg.replaceChildren(
     ...[low, (low + high) / 2, high].flatMap((loss) => [
@@ -52,6 +58,7 @@ export function drawCurve(svg, { losses, validations, best, steps }) {
     line("mean", smoothed(training)),
     line("validation", validations),
     ...validations.map((point) => dot("validation", point, 2)),
+    ...changes.map(mark),
     ...(best ? [dot("best", best, 5)] : []),
   );
 }

@@ -10,3 +10,12 @@ export function shape(tag, attributes, text = "") {
   made.textContent = text;
   return made;
 }
+
+/** Leaves an equal text alone, and with it the user's selection. */
+export function setText(target, text) {
+  if (target.textContent !== text) target.textContent = text;
+}
+
+export function button(text, title, onclick) {
+  return Object.assign(element("button", "", text), { type: "button", title, onclick });
+}

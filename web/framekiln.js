@@ -1,86 +1,56 @@
-// Adds the live panel to the training nodes. Every Framekiln node shows its report and folds its advanced inputs away.
-import { api } from "../../scripts/api.js";
+// Every Framekiln node shows its report and folds its advanced inputs away. The training nodes have a panel too.
 import { app } from "../../scripts/app.js";
 import { foldAdvanced, foldVueSockets } from "./advanced.js";
 import { element } from "./dom.js";
-import { after } from "./hooks.js";
+import { keepDecimals, labelBlanks } from "./numbers.js";
 import { Panel } from "./panel.js";
+import { Report } from "./report.js";
+import { Results } from "./results.js";
+import { executionIds, isOurs, keepIdsApart, keepPicturesInTheirTab, openWorkflow, restorePictures } from "./workflow.js";
 
 const TRAINERS = ["FramekilnLoraFromFolder", "FramekilnTrainLora"];
-const REPORT_HEIGHT = 90;
 const SELF_TEST = { kind: "FramekilnSelfTest", size: [720, 560] };
-const panels = new Map();
+const REFRESH_MS = 200;
 
-/** The widget goes into neither the saved workflow nor the prompt. */
-function addView(node, name, view, getMinHeight) {
-  const widget = node.addDOMWidget(name, name, view, { serialize: false, hideOnZoom: false, getMinHeight });
-  widget.serialize = false;
-}
+const results = new Results();
+const parts = new WeakMap();
 
-function makeRoom(node) {
-  const [width, height] = node.computeSize();
-  node.setSize([Math.max(node.size[0], width), Math.max(node.size[1], height)]);
-  node.setDirtyCanvas(true, true);
-}
-
-function showReports(node) {
-  let view;
-  after(node, "onExecuted", (output) => {
-    if (!output?.text) return;
-    if (!view) {
-      view = element("pre", "framekiln-report");
-      addView(node, "framekiln_report", view, () => REPORT_HEIGHT);
-      makeRoom(node);
-    }
-    view.textContent = output.text.join("\n");
-  });
-}
-
-const runName = (node) => node.widgets.find((widget) => widget.name === "run_name");
-
-/** A run name that comes over a link is known only once the node has run. */
-function nameOf(node) {
-  const linked = node.inputs.some((input) => input.name === "run_name" && input.link != null);
-  return linked ? undefined : String(runName(node).value).trim();
-}
-
-function addPanel(node) {
-  const panel = new Panel(() => makeRoom(node));
-  const restore = () => panel.restore(nameOf(node) ?? node.properties.framekiln_run);
-  addView(node, "framekiln_panel", panel.view, () => panel.height);
-  node.setSize([Math.max(node.size[0], 420), node.computeSize()[1]]);
-  after(node, "onAdded", () => {
-    panels.set(node, { panel, restore });
-    setTimeout(restore); // A loaded workflow gives the node its values after adding it.
-  });
-  after(node, "onRemoved", () => panels.delete(node));
-  after(runName(node), "callback", restore);
-}
-
-function deliver({ detail }) {
-  for (const [node, { panel }] of panels) {
-    const name = nameOf(node);
-    if (name === undefined ? String(detail.node).split(":").pop() === String(node.id) : name === detail.name) {
-      if (name === undefined) node.properties.framekiln_run = detail.name;
-      panel.receive(detail);
-    }
+/** The host has no one event for a renamed run, a bypass, an undo and a tab switch, so the nodes are looked at in turn. */
+function refresh() {
+  const ours = [...executionIds()].filter(([node]) => parts.has(node));
+  if (!ours.length) return;
+  results.follow(openWorkflow());
+  for (const [node, ids] of ours) {
+    const own = parts.get(node);
+    const state = results.of(node.comfyClass, ids);
+    const result = own.panel ? own.panel.own(state.result) : state.result;
+    own.panel?.show(state, results);
+    own.report.show(result);
+    labelBlanks(node, result?.defaults);
+    const pictures = JSON.stringify(result?.images ?? []);
+    if (result?.images.length && pictures !== own.pictures) restorePictures(state.id, result.images);
+    own.pictures = pictures;
   }
 }
+
+keepPicturesInTheirTab();
 
 app.registerExtension({
   name: "framekiln",
   init() {
     const href = new URL("framekiln.css", import.meta.url).href;
     document.head.append(Object.assign(element("link"), { rel: "stylesheet", href }));
-    api.addEventListener("framekiln.train", deliver);
-    api.addEventListener("reconnected", () => panels.forEach(({ restore }) => restore()));
   },
-  setup: foldVueSockets,
+  setup() {
+    keepIdsApart();
+    foldVueSockets();
+    setInterval(refresh, REFRESH_MS);
+  },
   nodeCreated(node) {
-    if (!node.comfyClass?.startsWith("Framekiln")) return;
+    if (!isOurs(node.comfyClass)) return;
     foldAdvanced(node);
-    showReports(node);
+    keepDecimals(node);
     if (node.comfyClass === SELF_TEST.kind) node.setSize([...SELF_TEST.size]);
-    if (TRAINERS.includes(node.comfyClass)) addPanel(node);
+    parts.set(node, { report: new Report(node), panel: TRAINERS.includes(node.comfyClass) ? new Panel(node) : null });
   },
 });

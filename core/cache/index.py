@@ -87,7 +87,7 @@ class Cache:
         for kind, count in self.encoded.items():
             imported = f", {self.imported[kind]} imported" if self.settings.import_foreign else ""
             lines.append(f"{kind}: {count} encoded, {self.reused[kind]} reused{imported}")
-        return "\n".join([*lines, *self.notes])
+        return "\n".join([*self.notes, *lines])
 
 
 def index(encoders: Encoders, dataset: Dataset, store: Store, settings: CacheSettings) -> Cache:

@@ -60,21 +60,30 @@ def describe(dataset: Dataset) -> str:
         for clip in dataset.clips
     ]
     concepts = _concept_rows(dataset, base)
-    warnings = [
-        warning if len(warning) <= _MAX_WARNING_LENGTH else f"{warning[:_MAX_WARNING_LENGTH]}... ({_FULL_LIST})"
-        for warning in dataset.warnings
-    ]
     sections = {
+        "Warnings": _warnings(dataset),
+        f"Skipped ({count_reasons(dataset.skipped)})": _capped(_skipped_rows(dataset.skipped, base)),
         "Concepts": _capped(concepts) if len(concepts) > 1 else [],
         "Buckets": _capped(buckets),
         "Clips": _capped(clips),
-        f"Skipped ({count_reasons(dataset.skipped)})": _capped(_skipped_rows(dataset.skipped, base)),
-        "Warnings": warnings,
     }
     for title, rows in sections.items():
         if rows:
             lines += ["", f"{title}:", *(f"  {row}" for row in rows)]
     return escaped("\n".join(lines))
+
+
+def faults(dataset: Dataset) -> list[str]:
+    """In short, for the top of a longer report."""
+    skipped = [f"Skipped files: {count_reasons(dataset.skipped)}."] if dataset.skipped else []
+    return [escaped(line) for line in (*_warnings(dataset), *skipped)]
+
+
+def _warnings(dataset: Dataset) -> list[str]:
+    return [
+        warning if len(warning) <= _MAX_WARNING_LENGTH else f"{warning[:_MAX_WARNING_LENGTH]}... ({_FULL_LIST})"
+        for warning in dataset.warnings
+    ]
 
 
 def as_json(dataset: Dataset, exported: Sequence[Path] | None = None) -> dict[str, Any]:

@@ -4,14 +4,16 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..cache.index import Cache
 from ..devices import dtype_name
 from ..report import Report
+from ..settings.declaring import filled_in
 from ..settings.preview_lines import OPTIONS, PreviewLine
 from ..settings.train import TrainSettings
 from ..weights.factors import TITLES
 from .loader import BatchLoader
 from .objective import learning_rate
-from .previews import lost_previews
+from .previews import filled_preview, lost_previews
 from .run.best import describe_best
 from .run.events import Event
 from .run.folder import Run
@@ -42,6 +44,18 @@ def describe_previews(settings: TrainSettings, report: Report) -> None:
     if unused := sorted({name for line in settings.preview_prompts for name in PreviewLine.parse(line).unused()}):
         known = ", ".join(f"--{name}" for name in OPTIONS)
         report.not_engaged[f"{', '.join(unused)} in the preview prompts"] = f"a preview takes only {known}"
+
+
+def describe_defaults(
+    model: Trainable, cache: Cache, asked: TrainSettings, filled: TrainSettings, report: Report
+) -> None:
+    """A preview line's own options are no defaults, so the previews' are those of a line that has none."""
+    if asked.preview_prompts:
+        (request,) = replace(filled, preview_prompts=("plain",)).previews()
+        request = filled_preview(request, model, cache)
+        names = ("steps", "cfg", "width", "height", "frames")
+        filled = replace(filled, **{f"preview_{name}": getattr(request, name) for name in names})
+    report.defaults |= filled_in(asked, filled)
 
 
 def describe_outcome(model: Trainable, run: Run, loader: BatchLoader, report: Report) -> None:

@@ -1,63 +1,66 @@
-"""A run's events on their way to the page: live over the websocket, and from its log after a reload."""
+"""The run in progress: its events on their way to the page, and the page's requests on their way to it."""
 
-import asyncio
-import logging
-from typing import Any
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
-from ...core.errors import KilnError
-from . import folders
+from ...core.progress import Progress
+from ...core.train.steering import Steering
+from . import queue, results
+
+if TYPE_CHECKING:
+    from ...core.train.run.folder import Run
 
 MESSAGE = "framekiln.train"
-ROUTE = "/framekiln/run"
-_MOST_STEPS = 2000
-"""Step events in a reply. A longer curve is thinned."""
+STAGE_MESSAGE = "framekiln.stage"
+_STAGE_SECONDS = 0.5
+
+steering = Steering()
+_current: "Announcer | None" = None
 
 
-def _server() -> Any:
-    from server import PromptServer
+class Announcer:
+    """Tells every client of one run. `name` is the run name that was asked for."""
 
-    return PromptServer.instance
+    def __init__(self, name: str, node: str | None, bar: Progress) -> None:
+        job = queue.running()
+        self._name, self._bar = name, bar
+        self._sender = {"node": node, "prompt_id": job and job.id, "workflow": job and job.workflow}
+        self._run: dict[str, Any] = {}
+        self._told = 0.0
+        self.stage: dict[str, Any] | None = None
+        """What comes before the first event, such as encoding and loading."""
+
+    def progress(self, stage: str, done: int, total: int) -> None:
+        if not self._run:
+            before, self.stage = self.stage, self._sender | {"stage": stage, "done": done, "total": total}
+            if not before or before["stage"] != stage or time.monotonic() > self._told + _STAGE_SECONDS:
+                self._told = time.monotonic()
+                queue.server().send_sync(STAGE_MESSAGE, self.stage)
+        self._bar(stage, done, total)
+
+    def found(self, run: "Run") -> None:
+        """The run that the name has led to."""
+        if not self._run:
+            self._run, self.stage = {"run": run.folder.name, "id": run.identity()}, None
+            results.update(runs={self._name: self._run})
+
+    def event(self, run: "Run", event: dict[str, Any]) -> None:
+        self.found(run)
+        queue.server().send_sync(MESSAGE, {"name": self._name, **self._sender, **self._run, "event": event})
 
 
-def announce(name: str, run: str, event: dict[str, Any], node: str | None) -> None:
-    """To every client. `name` is the run name that was asked for, and `run` the folder that it led to."""
-    server = _server()
-    about = {"name": name, "run": run, "node": node, "prompt_id": getattr(server, "last_prompt_id", None)}
-    server.send_sync(MESSAGE, about | {"event": event})
-
-
-def history(name: str) -> dict[str, Any]:
-    """The log of the run that was last trained under this name."""
-    from ...core.train.run.folder import WRITTEN_THROUGH
-    from ...core.train.run.series import series
-
-    first, *experts = folders.run_folders(name, WRITTEN_THROUGH)
-    runs = [run for folder in (first, *experts) if not folder.is_symlink() or folder == first for run in series(folder)]
-    latest = max(runs, key=lambda run: run.last_logged())
-    events = latest.events()
-    steps = [event for event in events if event["event"] == "step"]
-    kept = {event["step"] for event in steps[:: -(len(steps) // _MOST_STEPS + 1)]}
-    return {
-        "run": latest.folder.name,
-        "title": name.strip() + latest.folder.name.removeprefix(first.name),
-        "events": [event for event in events if event["event"] != "step" or event["step"] in kept],
-    }
-
-
-def add_route() -> None:
-    """Without it the panel is still live, and only starts empty after a reload."""
+@contextmanager
+def announcing(name: str, node: str | None, bar: Progress) -> Iterator[Announcer]:
+    global _current
+    _current = announcer = Announcer(name, node, bar)
     try:
-        from aiohttp import web
+        announcer.progress("Reading the data and the model", 0, 1)
+        yield announcer
+    finally:
+        _current = None
 
-        routes = _server().routes
-    except (ImportError, AttributeError) as error:
-        logging.warning("Framekiln cannot restore training panels in this version of ComfyUI (%s).", error)
-        return
 
-    @routes.get(ROUTE)
-    async def read(request: Any) -> Any:
-        try:
-            reply = await asyncio.to_thread(history, request.query.get("name", ""))
-        except (KilnError, OSError) as error:
-            return web.json_response({"error": str(error)}, status=400)
-        return web.json_response(reply | {"busy": _server().prompt_queue.get_tasks_remaining() > 0})
+def stage() -> dict[str, Any] | None:
+    return announcer.stage if (announcer := _current) else None

@@ -53,7 +53,8 @@ def remembered(node: Any) -> Any:
     def execute(cls: Any, **inputs: Any) -> Any:
         from comfy.model_management import InterruptProcessingException
 
-        update(status="running", text="", images=[], defaults={})
+        name = inputs.get("run_name")
+        update(status="running", text="", images=[], defaults={}, name=name.strip() if isinstance(name, str) else None)
         try:
             output = node.execute.__func__(cls, **inputs)
         except InterruptProcessingException:

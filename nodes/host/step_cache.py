@@ -16,7 +16,7 @@ from ...core.accel.step_cache.run import StepCacheRun
 from ...core.errors import KilnError
 from ...core.report import Report
 from ...core.settings.accel import StepCacheSettings
-from . import block_stack, folders
+from . import block_stack, folders, results
 from .identity import weights_identity
 
 KEY = "framekiln_step_cache"
@@ -187,6 +187,4 @@ def _tell(report: Report, node_id: str | None) -> None:
     text = "\n".join(report.lines())
     logging.getLogger(__name__).info("Framekiln %s", text)
     if node_id is not None:
-        from server import PromptServer
-
-        PromptServer.instance.send_progress_text(text, node_id)
+        results.tell(node_id, text)

@@ -10,6 +10,7 @@ import sysconfig
 import time
 import urllib.error
 import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
 
 from oracles import REPO
@@ -61,9 +62,23 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         flags = ["--cpu", "--listen", "127.0.0.1", "--port", str(self.port), "--disable-api-nodes"]
         flags += ["--base-directory", str(base), "--database-url", f"sqlite:///{base / 'user' / 'comfyui.db'}"]
+        self._command = [*host_command(COMFYUI / "main.py", hidden), *flags]
+        self._start()
+
+    def _start(self):
         with self.log.open("wb") as log:
-            command = [*host_command(COMFYUI / "main.py", hidden), *flags]
-            self.process = subprocess.Popen(command, cwd=base, stdout=log, stderr=log, env=os.environ | QUIET)
+            environment = os.environ | QUIET
+            self.process = subprocess.Popen(self._command, cwd=self.base, stdout=log, stderr=log, env=environment)
+
+    @contextmanager
+    def crashed(self):
+        """Kills it, and afterwards starts it again on the same port and folders."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self._start()
+            self.__enter__()
 
     def __enter__(self):
         try:

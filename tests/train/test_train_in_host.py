@@ -1,56 +1,25 @@
-"""Train LoRA in a real ComfyUI: from its page, and from a headless client."""
+"""Train LoRA in a real ComfyUI: from a headless client."""
 
 import json
-import math
 import shutil
 import urllib.error
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from urllib.parse import urlencode
 
 import psutil
 import pytest
 import torch
-from browser import browser
 from comfy_server import Failure, node
-
-from framekiln.core.demo.lessons import NEW_SHAPE
-from framekiln.core.train.run.folder import Run
+from trainer_graph import run_of, steps_logged, trainer_graphs
 
 pytestmark = pytest.mark.host
-
-TRAINER = "FramekilnTrainLora"
-MARKUP = "<img src=x onerror=window.hacked=1>"
 
 
 @pytest.fixture(scope="module")
 def graph(server):
-    folder = server.base / "datasets" / "trainer-rings"
-    NEW_SHAPE.write_dataset(folder, 8)
-    (folder / f"{MARKUP}.png").write_bytes(b"not a picture")
-    min(folder.glob("*.txt")).write_text(f"a red ring {MARKUP}")
-
-    def make(**settings):
-        settings = {"rank": 4, "learning_rate": 0, "gradient_checkpointing": False, "preview_steps": 2} | settings
-        data = {"source": folder.name, "resolution": 0, "frames": 0, "trigger_word": "", "validation_split": 0.25}
-        return {
-            "1": node("FramekilnLoadModelFolder", folder="tiny-anima"),
-            "2": node("FramekilnDataset", model=["1", 0], **data),
-            "3": node("FramekilnBuildCache", model=["1", 0], dataset=["2", 0]),
-            "4": node(TRAINER, model=["1", 0], cache=["3", 0], **settings),
-        }
-
-    yield make
+    yield trainer_graphs(server)
     server.cancel()
-
-
-def run_of(server, name):
-    return Run(server.base / "output" / "loras" / name)
-
-
-def steps_logged(run):
-    return [event["step"] for event in run.events() if event["event"] == "step"]
 
 
 def save(name, source):
@@ -169,144 +138,6 @@ def test_the_route_thins_a_long_curve_and_keeps_its_end(server):
     (run.folder / "events.jsonl").write_text("\n".join(map(json.dumps, events)))
     thinned = server.call("/framekiln/run?name=long")["events"]
     assert 1000 < len(thinned) <= 2001 and thinned[-2:] == events[-2:]
-
-
-def points(page):
-    return len(page.locator(".framekiln-curve polyline.loss").get_attribute("points").split())
-
-
-def wait_in_panel(page, selector, text):
-    page.locator(f".framekiln-panel {selector}", has_text=text).wait_for()
-
-
-def preview_widths(page, step):
-    """Of the pictures of this step, once they have arrived or failed to."""
-    wait_in_panel(page, "label", f"previews at step {step}")
-    images = "[...document.querySelectorAll('.framekiln-panel img')]"
-    settled = f"{images}.every(image => image.complete && image.src.includes('step-{step:06}'))"
-    return page.wait_for_function(f"{settled} && {images}.map(image => image.naturalWidth)").json_value()
-
-
-def test_the_panel_is_right_whichever_comes_first_of_the_log_and_the_messages(server, graph):
-    server.run(graph(run_name="order", steps=6, save_every=3, preview_prompts="a red ring"))
-    log = server.call("/framekiln/run?name=order")
-    events, held, reply = log["events"], [], {}
-    unfinished = log | {"events": events[:-1], "busy": True}
-    early, late = ([event for event in events if (event["step"] > 3) == side] for side in (False, True))
-    with browser(server) as ui:
-        page = ui.page
-        page.route("**/framekiln/run?name=order", lambda route: route.fulfill(**reply) if reply else held.append(route))
-
-        def announce(events, first=""):
-            send = "detail => app.api.dispatchEvent(new CustomEvent('framekiln.train', { detail }))"
-            messages = [{"name": "order", "run": "order", "node": "4", "event": event} for event in events]
-            page.evaluate(f"messages => {{ {first}; messages.forEach({send}); }}", messages)
-
-        def reopen(events=()):
-            """The events reach the new node before it asks for the log, which is held back until `answer`."""
-            add = f"""const node = LiteGraph.createNode('{TRAINER}');
-                node.widgets.find(widget => widget.name === 'run_name').value = 'order';
-                app.graph.add(node)"""
-            page.evaluate("app.graph.clear()")
-            page.locator(".framekiln-panel").wait_for(state="detached")
-            reply.clear()
-            announce(events, add)
-            ui.frame(TRAINER)
-
-        def answer(**response):
-            reply.update(response)
-            while held:
-                held.pop(0).fulfill(**reply)
-
-        def shows_the_whole_run():
-            wait_in_panel(page, ".framekiln-step", "6 of 6")
-            wait_in_panel(page, ".framekiln-status", "finished")
-            return points(page) == 6 and preview_widths(page, 6) == [64]
-
-        reopen(late[:-1])
-        assert preview_widths(page, 6) == [64], "a message names the folder before the log does"
-        announce(late[-1:])
-        answer(json=unfinished)
-        assert shows_the_whole_run(), "the messages came first"
-
-        reopen()
-        answer(json=unfinished)
-        wait_in_panel(page, ".framekiln-status", "training")
-        announce(late)
-        assert shows_the_whole_run(), "the log came first, and holds what the messages repeat"
-
-        reopen()
-        announce(early)
-        answer(body="not the log")
-        assert preview_widths(page, 3) == [64], "the log cannot be read, so only the messages name the folder"
-        announce([*late[:2], events[0] | {"step": 3}, *late])
-        assert shows_the_whole_run(), "a start takes back the steps that were not saved"
-        assert not ui.errors, "\n".join(ui.errors)
-
-
-def test_the_panel_follows_a_run_through_reload_cancel_and_resume(server, graph, tmp_path):
-    name = f"<b>ring</b> &amp; {MARKUP}"
-    folder = "\uff1cb\uff1ering\uff1c\uff0fb\uff1e &amp; \uff1cimg src=x onerror=window.hacked=1\uff1e"
-    run, prompts = run_of(server, folder), f"a red ring\n{MARKUP}"
-    with browser(server) as ui:
-        page, wait_for = ui.page, partial(wait_in_panel, ui.page)
-
-        def step_shown():
-            return int(page.locator(".framekiln-step").text_content().split()[0])
-
-        def draws(steps):
-            """Past 400 steps, each point is the mean of several."""
-            return points(page) == math.ceil(steps / math.ceil(steps / 400))
-
-        workflow = graph(run_name=name, steps=5000, save_every=10, preview_prompts=prompts)
-        assert ui.open(workflow) == []
-        ui.frame()
-        wait_for(".framekiln-status", "not started")
-        assert not any(key.startswith("framekiln") for key in ui.prompt()["4"]["inputs"])
-        height = "node => node.size[1]"
-        folded = ui.on_node(TRAINER, height)
-        for unfolded in (True, False):
-            ui.toggle_advanced(TRAINER)
-            assert (ui.on_node(TRAINER, height) > folded + 500) == unfolded
-        queued = ui.prompt()
-        assert queued["4"]["inputs"].items() >= workflow["4"]["inputs"].items()
-        ui.queue()
-        page.locator(".framekiln-curve .best").wait_for()
-        wait_for(".framekiln-rate", "step")
-        wait_for(".framekiln-ram", "GB")
-        page.locator(".framekiln-report", has_text=MARKUP).wait_for()
-        ui.screenshot(tmp_path / "training.png")
-
-        ui.load()
-        ui.frame()
-        wait_for(".framekiln-status", "training")
-        assert ui.prompt() == queued, "the page's own widgets don't shift the saved values"
-        before = step_shown()
-        assert before >= 10
-        server.until(lambda: step_shown() > before, 60)
-        ui.cancel()
-        wait_for(".framekiln-status", "cancelled")
-        stopped = run.saved_step()
-        assert stopped == steps_logged(run)[-1]
-        wait_for(".framekiln-step", f"{stopped} of 5000")
-        assert draws(stopped)
-
-        ui.set(TRAINER, steps=stopped + 5)
-        ui.queue()
-        wait_for(".framekiln-status", "finished")
-        page.locator(".framekiln-report", has_text=f"Continued from step {stopped}.").wait_for()
-        assert steps_logged(run) == list(range(1, stopped + 6)) and draws(stopped + 5)
-        ui.screenshot(tmp_path / "finished.png", TRAINER)
-
-        ui.load()
-        ui.frame(TRAINER)
-        wait_for(".framekiln-status", "finished")
-        assert draws(stopped + 5) and page.locator(".framekiln-title").text_content() == name
-        assert page.locator(".framekiln-panel figcaption").all_text_contents() == prompts.split("\n")
-        page.locator(".framekiln-panel input").fill("0")
-        assert preview_widths(page, 0) == [64, 64]
-        assert page.evaluate("window.hacked") is None
-        assert not ui.errors, "\n".join(ui.errors)
 
 
 @pytest.mark.slow
