@@ -16,6 +16,7 @@ _FLAGS = [
 ]
 _PATIENCE_MS = 120_000
 _HOST_START_UP_ERROR = "ComfyApp graph accessed before initialization"
+_NODE = "app.graph.nodes.find(node => node.type === k || String(node.id) === k)"
 
 
 class Page:
@@ -54,8 +55,18 @@ class Page:
         return self.page.evaluate("kinds => kinds.filter(kind => !LiteGraph.registered_node_types[kind])", kinds)
 
     def on_node(self, kind, script, value=None):
-        """Evaluates `(node, value) => ...` on the first node of this type."""
-        return self.page.evaluate(f"([k, v]) => ({script})(app.graph.nodes.find(n => n.type === k), v)", [kind, value])
+        """Evaluates `(node, value) => ...` on the first node of this type, or on the node with this id."""
+        return self.page.evaluate(f"([k, v]) => ({script})({_NODE}, v)", [kind, value])
+
+    def view(self, kind, name):
+        """A locator for a node's `panel` or `report`, once that is in the page. An undo or a reload outdates it."""
+        self.frame()
+        mark = f"""([k, name]) => {{
+            const view = {_NODE}?.widgets?.find(widget => widget.name === `framekiln_${{name}}`)?.element;
+            return view?.checkVisibility() && (view.dataset.test ??= LiteGraph.uuidv4());
+        }}"""
+        found = self.page.wait_for_function(mark, arg=[kind, name], polling=50).json_value()
+        return self.page.locator(f'[data-test="{found}"]')
 
     def set(self, kind, **values):
         script = """(node, values) => Object.entries(values).forEach(([name, value]) => {
@@ -64,6 +75,50 @@ class Page:
             widget.callback?.(value);
         })"""
         self.on_node(kind, script, values)
+
+    def type(self, kind, name, text):
+        """Into a number widget, as a user does. Returns what the widget then shows."""
+        self._settle(kind)
+        if self.vue:
+            view = self._vue_node(kind)
+            field = view.locator(".lg-node-widget", has_text=name).locator("input")
+        else:
+            centre = """(node, name) => {
+                const { y } = node.widgets.find(widget => widget.name === name), { scale, offset } = app.canvas.ds;
+                const { left, top } = app.canvas.canvas.getBoundingClientRect();
+                const [across, down] = [node.pos[0] + node.size[0] / 2, node.pos[1] + y + 10];
+                return [left + (across + offset[0]) * scale, top + (down + offset[1]) * scale];
+            }"""
+            self.page.mouse.click(*self.on_node(kind, centre, name))
+            field = self.page.locator(".graphdialog input")
+        field.fill(text)
+        field.press("Enter")
+        self._settle(kind)
+        drawn = "(node, name) => node.widgets.find(widget => widget.name === name)._displayValue"
+        return field.input_value() if self.vue else self.on_node(kind, drawn, name)
+
+    def labels(self, kind):
+        """Of a node's widgets, as they are drawn."""
+        if self.vue:
+            view = self._vue_node(kind)
+            return view.get_by_test_id("widget-layout-field-label").all_inner_texts()
+        return self.on_node(kind, "node => node.widgets.filter(w => node.isWidgetVisible(w)).map(w => w.displayName)")
+
+    @property
+    def tab(self):
+        return self.page.evaluate("app.extensionManager.workflow.activeWorkflow.path")
+
+    def switch_to(self, tab):
+        script = """async path => {
+            const tab = app.extensionManager.workflow.getWorkflowByPath(path);
+            if (!tab.isLoaded) await tab.load();
+            await app.loadGraphData(JSON.parse(JSON.stringify(tab.activeState)), true, true, tab);
+        }"""
+        self.page.evaluate(script, tab)
+
+    def checkpoint(self):
+        """Ends an undo step, as letting go of the mouse does."""
+        self.page.evaluate("window.dispatchEvent(new MouseEvent('mouseup'))")
 
     def prompt(self):
         """The open workflow as the page would queue it."""
@@ -81,7 +136,7 @@ class Page:
     def frame(self, kind=None):
         """Fills the window with the first node of this type, or with the whole workflow."""
         script = """kind => {
-            const nodes = app.graph.nodes.filter(node => !kind || node.type === kind);
+            const nodes = app.graph.nodes.filter(node => !kind || node.type === kind || String(node.id) === kind);
             const [left, top] = [0, 1].map(i => Math.min(...nodes.map(node => node.pos[i])));
             const [right, bottom] = [0, 1].map(i => Math.max(...nodes.map(node => node.pos[i] + node.size[i])));
             const scale = Math.min(1.5, (innerWidth - 160) / (right - left), (innerHeight - 200) / (bottom - top));
@@ -98,6 +153,10 @@ class Page:
         """Chooses between Vue's nodes and the classic canvas."""
         self.page.evaluate("on => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)", on)
         self.page.wait_for_function("on => LiteGraph.vueNodesMode === on", arg=on)
+
+    def _vue_node(self, kind):
+        number = self.on_node(kind, "node => node.id")
+        return self.page.locator(f'.lg-node[data-node-id="{number}"]')
 
     def _settle(self, kind=None):
         self.frame(kind)
@@ -134,9 +193,7 @@ class Page:
 
     def toggle_advanced(self, kind):
         if self.vue:
-            number = self.on_node(kind, "node => node.id")
-            view = self.page.locator(f'.lg-node[data-node-id="{number}"]')
-            view.get_by_test_id("advanced-inputs-button").dispatch_event("click")
+            self._vue_node(kind).get_by_test_id("advanced-inputs-button").dispatch_event("click")
         else:
             self.on_node(kind, "node => node.widgets.find(w => w.name === 'framekiln_advanced').callback()")
 

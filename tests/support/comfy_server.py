@@ -105,9 +105,9 @@ class Server:
             time.sleep(0.05)
         return result
 
-    def fetch(self, route, body=None):
+    def fetch(self, route, body=None, headers=None):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(self.url + route, data, headers or {"Content-Type": "application/json"})
         with _OPENER.open(request, timeout=120) as response:
             return response.read()
 
