@@ -52,14 +52,13 @@ export function figuresOf(log) {
 export function notesOf(log, { found, hasPrompts }) {
   const [skipped, change] = ["skipped", "change"].map((kind) => log.of(kind).at(-1));
   const started = log.of("start").length > 0;
-  const suspects = log.highLosses.map(({ name, ratio }) => `${name} (${ratio.toFixed(1)}×)`).join(", ");
   const noPreviews = started && !hasPrompts && !log.of("preview", "preview_failed").length;
   return [
     log.error && ["warning", "", log.error],
     found && started && ["found", "", "This node has not trained this run. It is shown because it has the node's run name."],
     skipped && ["warning", "", `Step ${skipped.step} was not finite: ${skipped.items.join(", ")}`],
     change && ["change", `Step ${change.step}:`, change.message ?? change.summary],
-    suspects && ["suspects", "Check these captions:", `their loss stays far above the rest. ${suspects}`],
+    ...log.highLosses.map(({ name, reason }) => ["suspect", `High loss on ${name}:`, reason]),
     log.best && log.of("step").length > 0 && ["verdict", log.best.file ? `Best: ${log.best.file}.` : "", log.best.reason],
     noPreviews && ["hint", "No previews:", "the node has no preview prompt."],
   ].filter(Boolean);

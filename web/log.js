@@ -65,7 +65,7 @@ class RunLog {
     if (this.#wanted.id ? id !== this.id : !byName) return;
     if (!this.#wanted.id && run !== this.run) return this.outdate(); // The server knows which folder the name means.
     if (event.event === "start") this.#rewind(event.step);
-    if (["start", "saved", "validation", "end"].includes(event.event)) this.outdate();
+    if (["start", "saved", "validation", "captions", "end"].includes(event.event)) this.outdate();
     if (event.event === "preview") this.#remade.set(event.file, Date.now());
     this.#meanwhile?.push(message);
     this.#add(message);

@@ -17,6 +17,7 @@ from .previews import filled_preview, lost_previews
 from .run.best import describe_best
 from .run.events import Event
 from .run.folder import Run
+from .run.high_loss import describe_high_losses
 from .trainable import Trainable
 from .trainer import Trainer
 
@@ -59,6 +60,7 @@ def describe_defaults(
 
 
 def describe_outcome(model: Trainable, run: Run, loader: BatchLoader, report: Report) -> None:
+    describe_high_losses(run, report)
     model.review(run.newest_lora(), report)
     describe_best(run, len({entry.item.digest for entry in loader.held_out}), report)
     for file in lost_previews(run, run.events()):

@@ -332,7 +332,7 @@ def test_the_routes_steer_only_the_run_in_progress_and_only_for_its_own_origin(s
 def test_the_panel_is_right_whichever_comes_first_of_the_log_and_the_messages(server, graph, ui):
     server.run(graph(run_name="order", steps=6, save_every=3, preview_prompts="a red ring"))
     log = server.call("/framekiln/run?run=order")
-    log["high_losses"] = [{"name": MARKUP, "ratio": 2.44, "draws": 9}]
+    log["high_losses"] = [{"name": MARKUP, "reason": "2.4 times the others'"}]
     events, held, panel = log["events"], [], Panel(ui)
     early, late = ([event for event in events if (event["step"] > 3) == side] for side in (False, True))
 
@@ -361,7 +361,7 @@ def test_the_panel_is_right_whichever_comes_first_of_the_log_and_the_messages(se
     ask_for("order_a")
     announce("order_a", late)
     answer("order_a", json=unfinished | {"run": "order_a"})
-    assert panel.shows(suspects=f"{MARKUP} (2.4×)") and shows_the_whole_run(), "the messages came first"
+    assert panel.shows(suspect=f"High loss on {MARKUP}: 2.4 times") and shows_the_whole_run(), "the messages came first"
 
     ask_for("order_b")
     answer("order_b", json=unfinished | {"run": "order_b"})
