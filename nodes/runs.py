@@ -123,7 +123,7 @@ def train_runs(
 
     def train(model: "Trainable", settings: TrainSettings, suffix: str = "") -> "Trained":
         folder = folders.named(folders.runs(), run_name.strip() + suffix, "run name", WRITTEN_THROUGH)
-        with live.announcing(run_name.strip(), node, bar) as page:
+        with live.announcing(run_name.strip(), settings, node, bar) as page:
             trained = train_lora(
                 model, data, settings, folder, page.progress, in_series=True, steering=live.steering, on_event=page.event
             )

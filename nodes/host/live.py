@@ -3,9 +3,12 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ...core.progress import Progress
+from ...core.settings.declaring import filled_in
+from ...core.settings.train import TrainSettings
 from ...core.train.steering import Steering
 from . import queue, results
 
@@ -23,9 +26,9 @@ _current: "Announcer | None" = None
 class Announcer:
     """Tells every client of one run. `name` is the run name that was asked for."""
 
-    def __init__(self, name: str, node: str | None, bar: Progress) -> None:
+    def __init__(self, name: str, asked: TrainSettings, node: str | None, bar: Progress) -> None:
         job = queue.running()
-        self._name, self._bar = name, bar
+        self._name, self._asked, self._bar = name, asked, bar
         self._sender = {"node": node, "prompt_id": job and job.id, "workflow": job and job.workflow}
         self._run: dict[str, Any] = {}
         self._told = 0.0
@@ -41,10 +44,11 @@ class Announcer:
         self._bar(stage, done, total)
 
     def found(self, run: "Run") -> None:
-        """The run that the name has led to."""
+        """The run that the name has led to. Its record holds what the blank settings became."""
         if not self._run:
             self._run, self.stage = {"run": run.folder.name, "id": run.identity()}, None
-            results.update(runs={self._name: self._run})
+            used = SimpleNamespace(**vars(self._asked) | (run.recorded() or {}).get("settings", {}))
+            results.update(runs={self._name: self._run}, defaults=filled_in(self._asked, used))
 
     def event(self, run: "Run", event: dict[str, Any]) -> None:
         self.found(run)
@@ -52,9 +56,9 @@ class Announcer:
 
 
 @contextmanager
-def announcing(name: str, node: str | None, bar: Progress) -> Iterator[Announcer]:
+def announcing(name: str, asked: TrainSettings, node: str | None, bar: Progress) -> Iterator[Announcer]:
     global _current
-    _current = announcer = Announcer(name, node, bar)
+    _current = announcer = Announcer(name, asked, node, bar)
     try:
         announcer.progress("Reading the data and the model", 0, 1)
         yield announcer
