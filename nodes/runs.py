@@ -125,7 +125,14 @@ def train_runs(
         folder = folders.named(folders.runs(), run_name.strip() + suffix, "run name", WRITTEN_THROUGH)
         with live.announcing(run_name.strip(), settings, node, bar) as page:
             trained = train_lora(
-                model, data, settings, folder, page.progress, in_series=True, steering=live.steering, on_event=page.event
+                model,
+                data,
+                settings,
+                folder,
+                page.progress,
+                in_series=True,
+                steering=live.steering,
+                on_event=page.event,
             )
             page.found(trained.run)  # One that had already finished sends no event.
         describe_defaults(model, trained.cache, settings, trained.settings, trained.report)

@@ -18,6 +18,7 @@ export class Results {
     const outdate = () => (this.#outdated = true);
     api.addEventListener("framekiln.node", ifOpen(outdate));
     api.addEventListener("framekiln.stage", ifOpen((stage) => (this.#stage = stage)));
+    api.addEventListener("framekiln.train", ifOpen(({ event }) => event.event === "start" && this.#endStage()));
     for (const kind of ["status", "execution_cached", "reconnected"]) api.addEventListener(kind, outdate);
   }
 
@@ -51,6 +52,11 @@ export class Results {
   /** Whether some node of the workflow has led to the run with this id. */
   claims(runId) {
     return Object.values(this.#nodes).some(({ runs }) => Object.values(runs).some(({ id }) => id === runId));
+  }
+
+  /** A reply that is on its way may still hold it. */
+  #endStage() {
+    [this.#stage, this.#outdated] = [null, true];
   }
 
   #become({ nodes = {}, waiting = [], stage = null }, loaded) {

@@ -31,12 +31,13 @@ class Announcer:
         self._name, self._asked, self._bar = name, asked, bar
         self._sender = {"node": node, "prompt_id": job and job.id, "workflow": job and job.workflow}
         self._run: dict[str, Any] = {}
+        self._started = False
         self._told = 0.0
         self.stage: dict[str, Any] | None = None
-        """What comes before the first event, such as encoding and loading."""
+        """What comes before the start event, such as encoding and loading."""
 
     def progress(self, stage: str, done: int, total: int) -> None:
-        if not self._run:
+        if not self._started:
             before, self.stage = self.stage, self._sender | {"stage": stage, "done": done, "total": total}
             if not before or before["stage"] != stage or time.monotonic() > self._told + _STAGE_SECONDS:
                 self._told = time.monotonic()
@@ -46,11 +47,13 @@ class Announcer:
     def found(self, run: "Run") -> None:
         """The run that the name has led to. Its record holds what the blank settings became."""
         if not self._run:
-            self._run, self.stage = {"run": run.folder.name, "id": run.identity()}, None
+            self._run = {"run": run.folder.name, "id": run.identity()}
             used = SimpleNamespace(**vars(self._asked) | (run.recorded() or {}).get("settings", {}))
             results.update(runs={self._name: self._run}, defaults=filled_in(self._asked, used))
 
     def event(self, run: "Run", event: dict[str, Any]) -> None:
+        if event["event"] == "start":
+            self._started, self.stage = True, None
         self.found(run)
         queue.server().send_sync(MESSAGE, {"name": self._name, **self._sender, **self._run, "event": event})
 

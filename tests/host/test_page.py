@@ -118,7 +118,7 @@ def test_a_run_is_followed_and_steered_through_an_undo_a_cancel_and_a_reload(ser
     ui.open(workflow | {"5": node("PreviewImage", images=["4", 2])})
     panel = Panel(ui)
     assert panel.shows(status="not started")
-    few = {"model", "cache", "run_name", "steps", "rank", "learning_rate", "task", "preview_prompts"}
+    few = {"model", "cache", "run_name", "steps", "rank", "learning_rate", "task", "preview_prompts", "on_change"}
     assert ui.shown_inputs(TRAINER) == few
     watch = """status => new MutationObserver(() => seen.push(status.textContent))
         .observe(status, { childList: true }, window.seen = [])"""
