@@ -1,105 +1,200 @@
-"""A command's flags as a file: what --config reads, and what a run keeps so that --run alone goes on."""
+"""A command's flags from a file: --config, or the one that a run keeps so that --run alone goes on."""
 
-import json
 import os
-import tomllib
+import re
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace, _AppendAction
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from ..errors import KilnError, brief
-from ..files import write_json
-from ..held import patiently
+from ..settings.dataset import DatasetOptions
+from ..settings.declaring import declared
 from ..settings.model import TINY_MODELS
 from ..settings.stock import EXPERT_SUFFIXES, TINY_STOCK
-from .flags import path
+from ..settings.train import TrainSettings
+from ..train.run.config import DATASET, FILE, FORMAT, UNKNOWN, write_config
+from .epochs import BY_EPOCHS
+from .flags import flag_of, path
 
-FORMAT = 1
-FILE = "command.json"
-
-_MAX_BYTES = 1 << 20
-_NOT_KEPT = ("run", "device", "prune")
-"""They belong to one start of a run."""
-_REPLACES = {"lora": "lora_strength", "low_noise_lora": "low_noise_lora_strength", "steps": "epochs", "epochs": "steps"}
+_RIVALS = {"steps": "epochs", "warmup_steps": "warmup_ratio", "resolution": "resolutions", **BY_EPOCHS}
+_REPLACES = {
+    "lora": "lora_strength",
+    "low_noise_lora": "low_noise_lora_strength",
+    **_RIVALS,
+    **{second: first for first, second in _RIVALS.items()},
+}
 """A flag overrides its own key in the file, and this one."""
+_WRITTEN_TO = ("run", "cache_dir")
+_EXPERTS_RUN = re.compile(rf"(.*)(?:{'|'.join(EXPERT_SUFFIXES)})(-[0-9]+)?", re.DOTALL)
+
+
+@dataclass
+class Reading:
+    """What a file gave."""
+
+    file: Path | None = None
+    flags: dict[str, Any] = field(default_factory=dict)
+    unused: dict[str, str] = field(default_factory=dict)
+    """By key of another trainer's file, why it has no effect."""
+    notes: list[str] = field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        by_reason: dict[str, list[str]] = {}
+        for key, reason in self.unused.items():
+            by_reason.setdefault(reason, []).append(key)
+        return [*self.notes, *(f"Not used: {', '.join(keys)} ({reason})." for reason, keys in by_reason.items())]
 
 
 class Config:
-    def __init__(self, parser: ArgumentParser) -> None:
-        """For the parser's flags so far. From now on none is required, and one that is not passed is None."""
-        self._actions = {_key(action): action for action in parser._actions if action.dest != "help"}
-        self._defaults = {action.dest: action.default for action in self._actions.values()}
-        for action in self._actions.values():
-            action.required, action.default = False, None
-            action.nargs = action.nargs if action.option_strings else "?"
-        about = f"Flags as JSON or TOML, such as a run's {FILE}. Those given here win."
-        parser.add_argument("--config", type=path, metavar="FILE", help=about)
+    def __init__(self, parser: ArgumentParser, training: Collection[str]) -> None:
+        """From now on the parser requires no flag, and one that is not passed is None.
 
-    def complete(self, args: Namespace) -> None:
+        `training` are the keys of `train`. A command passes over those for which it has no flag.
+        """
+        self._training = training
+        self._actions = actions_of(parser)
+        self._defaults = {action.dest: action.default for action in self._actions.values()}
+        self._required = [key for key, action in self._actions.items() if action.required]
+        for action in parser._actions:
+            if action.dest in self._defaults:
+                action.required, action.default = False, None
+                action.nargs = action.nargs if action.option_strings else "?"
+        about = f"A run's {FILE}, flags as JSON or TOML, or a kohya or musubi-tuner training TOML. Flags here win."
+        parser.add_argument("--config", "--config_file", type=path, metavar="FILE", help=about)
+
+    def complete(self, args: Namespace) -> Reading:
         """Gives each flag that was not passed the file's value, or else its default."""
         passed = {name for name, value in vars(args).items() if value is not None}
         passed |= {_REPLACES[name] for name in passed & _REPLACES.keys()}
-        stored = dict(self._read(args.config)) if args.config else {}
-        if args.run and not args.source and not args.config:
-            stored = self._of_run(args)
+        reading = self._reading(args)
+        flags = dict(reading.flags)
+        args.config_keys = _table(flags.pop(DATASET, None), DATASET, reading.file)
+        unknown = _table(flags.pop(UNKNOWN, None), UNKNOWN, reading.file)
+        stored = dict(self._parsed(flags, reading.file)) if reading.file else {}
         for name, default in self._defaults.items():
             if getattr(args, name) is None:
                 setattr(args, name, default if name in passed else stored.get(name, default))
+        lacking = {key: why for key, why in unknown.items() if key not in passed and self._takes(key)}
+        if lacking:
+            causes = "; ".join(f"{_flag(key)}, as {str(why)[:300]}" for key, why in lacking.items())
+            remedy = "give that" if reading.file and reading.file.name != FILE else f'give that, or delete "{UNKNOWN}"'
+            raise KilnError(f"{reading.file} lacks {causes}: {remedy}.")
+        if missing := self._missing(args):
+            alone = ", or --run alone to go on" if "run" in self._actions else ""
+            raise KilnError(f"{args.command} lacks {' and '.join(missing)}: give that here or in --config{alone}.")
+        return reading
 
-    def save(self, args: Namespace, folder: Path) -> None:
-        flags = {}
+    def save(self, args: Namespace, dataset: DatasetOptions, settings: TrainSettings, folder: Path) -> None:
+        whole = {about.public for kind in (DatasetOptions, TrainSettings) for about in declared(kind).values()}
+        others = {}
         for key, action in self._actions.items():
             value = getattr(args, action.dest)
-            if key not in _NOT_KEPT and value not in (None, self._defaults[action.dest]):
-                flags[key] = not value if action.const is False else _portable(key, value)
-        write_json(folder / FILE, {"format": FORMAT, **flags})
+            if key not in (*whole, "source", "preview") and value not in (None, self._defaults[action.dest]):
+                others[key] = not value if action.const is False else value
+        others["model"] = args.model if args.model in (*TINY_MODELS, TINY_STOCK) else path(args.model)
+        others.pop("warmup_ratio", None)  # It has become steps, which stay when the run is made longer.
+        if not args.source.is_dir() or dataset.reference_folders or dataset.config_keys:
+            others["relative_to"] = args.relative_to or Path.cwd()
+        write_config(folder, dataset, settings, others)
 
-    def _of_run(self, args: Namespace) -> dict[str, Any]:
-        """Two experts' runs go on together, by their common name or by either's own."""
-        name = os.path.abspath(args.run)
-        files = (Path(name + suffix, FILE) for suffix in ("", *EXPERT_SUFFIXES))
-        if not (file := next(filter(Path.is_file, files), None)):
-            raise KilnError(
-                f"{args.run} has no {FILE}, which the command line writes when a run starts: "
-                "give SOURCE, --model and the run's other flags."
-            )
-        stored = dict(self._read(file))
-        if stored.get("low_noise_model") and str(file.parent) == name:
-            args.run = Path(next((name.removesuffix(end) for end in EXPERT_SUFFIXES if name.endswith(end)), name))
-        return stored
+    def _takes(self, key: str) -> bool:
+        return key in self._actions or key not in self._training
 
-    def _read(self, file: Path) -> Iterator[tuple[str, Any]]:
-        for key, value in _table(file).items():
-            if not (action := self._actions.get(key.replace("-", "_"))):
-                near = "".join(f", perhaps as {name}" for name in get_close_matches(key, self._actions, 1))
-                raise KilnError(f"{file} holds {key[:60]!r}, which is no flag of this command: correct it{near}.")
+    def _missing(self, args: Namespace) -> list[str]:
+        missing = [_flag(key) for key in self._required if getattr(args, self._actions[key].dest) is None]
+        if "steps" in self._actions and not args.epochs and args.steps is None:
+            missing.append("--steps or --epochs")
+        return missing
+
+    def _reading(self, args: Namespace) -> Reading:
+        """A command that is whole by itself takes nothing from its run."""
+        if args.config:
+            return self._of_run(args.config, args) if args.config.is_dir() else self._of_file(args.config, args)
+        if not getattr(args, "run", None) or not self._missing(args):
+            return Reading()
+        origins = [args.run, *(args.fork_from.absolute().parents[:2] if args.fork_from else ())]
+        if origin := next(filter(_run_folder, origins), None):
+            reading = self._of_run(origin, args)
+            if reading.flags.get("low_noise_model") and (named := _EXPERTS_RUN.fullmatch(os.path.abspath(args.run))):
+                args.run = Path(named[1] + (named[2] or ""))  # Two experts' runs go on together.
+            return reading
+        if args.source:
+            return Reading()
+        raise _no_run(args.run)
+
+    def _of_run(self, name: Path, args: Namespace) -> Reading:
+        if not (folder := _run_folder(name)):
+            raise _no_run(name)
+        if (folder / FILE).is_file():
+            return self._of_file(folder / FILE, args)
+        from .older_runs import recorded_flags
+
+        return Reading(folder, *recorded_flags(folder))
+
+    def _of_file(self, file: Path, args: Namespace) -> Reading:
+        from .documents import read_table
+        from .kohya.translate import is_kohyas, translate
+
+        notes: list[str] = []
+        table = read_table(file, notes)
+        if is_kohyas(table, file):
+            keys = translate(table, file, args, self._training)
+            return Reading(file, keys.flags, keys.unused, [*notes, *keys.notes])
+        if table.pop("format", FORMAT) != FORMAT:
+            raise KilnError(f"{file} is not in a format that this Framekiln knows: update Framekiln.")
+        return Reading(file, table, notes=notes)
+
+    def _parsed(self, flags: dict[str, Any], file: Path) -> Iterator[tuple[str, Any]]:
+        for written, value in flags.items():
+            key = written.replace("-", "_")
+            if key not in self._training:
+                near = "".join(f", perhaps as {name}" for name in get_close_matches(key[:64], self._training, 1))
+                raise KilnError(f"{file} holds {written[:60]!r}, which is no flag of this command: correct it{near}.")
+            if value is None or not (action := self._actions.get(key)):
+                continue
             try:
-                yield action.dest, _parsed(action, value)
+                parsed = _as_flag(action, value)
             except (ValueError, ArgumentTypeError) as error:
                 raise KilnError(f"In {file}, {key} is {repr(value)[:80]} ({brief(error)}): correct it.") from error
+            yield action.dest, parsed if key in _WRITTEN_TO else _found(key, parsed, file.parent)
 
 
-def _key(action: Action) -> str:
-    return next(iter(action.option_strings), action.dest).removeprefix("--").replace("-", "_")
+def actions_of(parser: ArgumentParser) -> dict[str, Action]:
+    """By key in a file. Of two flags for one value, the first."""
+    first = {action.dest: action for action in reversed(parser._actions) if action.dest not in ("help", "json")}
+    names = {next(iter(action.option_strings), action.dest): action for action in reversed(first.values())}
+    return {name.removeprefix("--").replace("-", "_"): action for name, action in names.items()}
 
 
-def _table(file: Path) -> dict[str, Any]:
-    with patiently(lambda: file.open("rb")) as stream:
-        data = stream.read(_MAX_BYTES)
-    try:
-        table = tomllib.loads(data.decode("utf-8-sig")) if file.suffix.lower() == ".toml" else json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise KilnError(f"{file} is neither JSON nor a .toml file that parses ({brief(error)}): correct it.") from error
-    if not isinstance(table, dict):
-        raise KilnError(f"{file} holds no table of flags: give one such as a run's {FILE}.")
-    if table.pop("format", FORMAT) != FORMAT:
-        raise KilnError(f"{file} is not in a format that this Framekiln knows: update Framekiln.")
-    return table
+def _flag(key: str) -> str:
+    return "SOURCE" if key == "source" else flag_of(key[:60])
 
 
-def _parsed(action: Action, value: Any) -> Any:
+def _run_folder(name: Path) -> Path | None:
+    """That of the name, or else the first of two experts'."""
+    whole = os.path.abspath(name)
+    folders = (name, *(Path(whole + suffix) for suffix in EXPERT_SUFFIXES))
+    return next((each for each in folders if (each / FILE).is_file() or (each / "settings.json").is_file()), None)
+
+
+def _no_run(folder: Path) -> KilnError:
+    return KilnError(
+        f"{folder} has no {FILE}, which a run writes when it starts: "
+        "name a run's folder, or give SOURCE, --model and the other flags."
+    )
+
+
+def _table(value: Any, name: str, file: Path | None) -> dict[str, Any]:
+    if not isinstance(value or {}, dict):
+        hint = ", and give the folder as source" if name == DATASET else ""
+        raise KilnError(f"In {file}, {name} is {repr(value)[:80]}: make it a table{hint}.")
+    return value or {}
+
+
+def _as_flag(action: Action, value: Any) -> Any:
     """As the flag would have left it."""
     if action.nargs == 0:
         if not isinstance(value, bool):
@@ -113,18 +208,19 @@ def _parsed(action: Action, value: Any) -> Any:
 def _one(action: Action, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError("it must be one text or number")
+    if action.type is int and isinstance(value, float) and value.is_integer():
+        value = int(value)
     parsed = action.type(str(value)) if callable(action.type) else str(value)
     if action.choices and parsed not in action.choices:
         raise ValueError(f"it must be one of {', '.join(action.choices)}")
     return parsed
 
 
-def _portable(key: str, value: Any) -> Any:
-    """Whole paths, so that the file works from any folder. A name in ComfyUI's model folders stays a name."""
+def _found(key: str, value: Any, home: Path) -> Any:
+    """A relative path that leads nowhere from the current folder may count from the file's."""
     if isinstance(value, list):
-        return [_portable(key, each) for each in value]
-    if key == "model" and value not in (*TINY_MODELS, TINY_STOCK):
-        value = path(value)
-    if isinstance(value, Path):
-        return str(value.absolute() if value.exists() else value)
+        return [_found(key, each, home) for each in value]
+    is_path = isinstance(value, Path) or (key == "model" and value not in (*TINY_MODELS, TINY_STOCK))
+    if is_path and not os.path.exists(value) and os.path.exists(home / value):
+        return type(value)(home / value)
     return value

@@ -38,7 +38,7 @@ def add_flags(group: Any, settings: type, *names: str, **more: Any) -> None:
         about = declared(settings)[name]
         details: dict[str, Any] = {"help": _help(about)}
         if about.kind is bool:
-            details |= {"action": BooleanOptionalAction if about.default else "store_true", "default": None}
+            details |= {"action": BooleanOptionalAction, "default": None}
         elif about.choices:
             details |= {"choices": about.choices}
         else:

@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
@@ -11,7 +12,8 @@ from typing import NoReturn
 from ..errors import KilnError, explained
 from ..report import escaped, one_line
 from . import cache, calibrate, check, dataset, decode, demo, lora, quantize, sample, selftest, train, world
-from .display import Bars
+from .config import Config, Reading, actions_of
+from .display import Bars, CommandResult
 
 COMMANDS = {
     "demo": demo,
@@ -27,6 +29,8 @@ COMMANDS = {
     "world": world,
     "selftest": selftest,
 }
+_CONFIGURED = ("dataset", "cache", "check", "train")
+"""They take --config."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,7 +56,22 @@ def parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    training = actions_of(commands.choices["train"]).keys()
+    for name in _CONFIGURED:
+        commands.choices[name].set_defaults(flags=Config(commands.choices[name], training))
     return root
+
+
+def _run(args: argparse.Namespace, progress: Bars) -> CommandResult:
+    """What there is to say about a config is said first, while there is still time to stop."""
+    reading = args.flags.complete(args) if args.command in _CONFIGURED else Reading()
+    lines = reading.lines()
+    if lines and os.environ.get("RANK", "0") == "0":
+        print("\n".join(map(one_line, lines)))
+    outcome = COMMANDS[args.command].run(args, progress)
+    if lines and outcome.fields:
+        outcome.fields.update(notes=[*lines, *outcome.fields.get("notes", ())], unused_keys=reading.unused)
+    return outcome
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Whatever a library prints must not end up in the JSON.
         with explained(), redirect_stdout(_AsText()), Bars() as progress:
-            outcome = COMMANDS[args.command].run(args, progress)
+            outcome = _run(args, progress)
     except KilnError as error:
         print(f"framekiln: {escaped(str(error)).replace(chr(10), ' ')}", file=sys.stderr)
         return 2

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -152,15 +152,26 @@ def _tokenizer_homes(args: Namespace, model: Path) -> list[Path]:
 
 def add_dataset(parser: ArgumentParser) -> None:
     parser.add_argument("source", type=path, metavar="SOURCE", help="a folder, or a kohya config or metadata file")
-    add_flags(parser.add_argument_group("dataset (a config's own values win)"), DatasetOptions)
+    group = parser.add_argument_group("dataset (a dataset config's own values win)")
+    add_flags(group, DatasetOptions)
+    about = "Stands for the current folder where the dataset's files name relative paths."
+    group.add_argument("--relative-to", type=path, metavar="DIR", help=about)
+
+
+def dataset_options(args: Namespace) -> DatasetOptions:
+    return DatasetOptions(args.source, **given(args, DatasetOptions), config_keys=args.config_keys)
 
 
 def dataset_from(args: Namespace, media: MediaSpec, progress: Progress, memo_dir: Path | None = None) -> Dataset:
     require(*MEDIA)
     from ..data.load import load_dataset
 
-    options = DatasetOptions(args.source, **given(args, DatasetOptions))
-    return load_dataset(options, media, memo_dir=memo_dir, progress=progress)
+    options = dataset_options(args)
+    if not args.relative_to or not args.relative_to.is_dir():  # A run's may be gone, and need not have mattered.
+        return load_dataset(options, media, memo_dir=memo_dir, progress=progress)
+    options, memo_dir = replace(options, source=options.source.absolute()), memo_dir and memo_dir.absolute()
+    with chdir(args.relative_to):
+        return load_dataset(options, media, memo_dir=memo_dir, progress=progress)
 
 
 def add_vae(parser: ArgumentParser) -> None:
@@ -168,6 +179,7 @@ def add_vae(parser: ArgumentParser) -> None:
     add_flags(group, VaeOptions, "precision", "tile", "patch_convolutions")
     cudnn = declared(VaeOptions)["cudnn"]
     group.add_argument("--no-cudnn", dest=cudnn.public, action="store_false", help=cudnn.help)
+    group.add_argument("--cudnn", dest=cudnn.public, action="store_true", default=True, help="Overrides a config's.")
 
 
 def vae_from(args: Namespace) -> VaeOptions:

@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def library_from(args: Namespace) -> Library | None:
     """None for one of our families. Refuses the flags that belong to the other kind of model."""
-    passed = {name for name, value in vars(args).items() if value is not None}
+    passed = {name for name, value in vars(args).items() if value is not None and value is not False}
     if not args.comfyui:
         wanting = [f"--model {TINY_STOCK}"] if args.model == TINY_STOCK else []
         wanting += [flag_of(name) for name in _STOCK_ONLY if name in passed]

@@ -7,13 +7,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import KilnError
 from ..requirements import TRAINING, require
 from ..settings.declaring import declared
 from ..settings.train import TrainSettings
 from . import cache as cache_command
-from . import options
-from .config import Config
+from . import epochs, options
 from .display import Bars, CommandResult
 from .flags import add_flags, given, path
 
@@ -28,22 +26,24 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("training")
     add = group.add_argument
     # torchrun takes --run for a shortened --run-path, unless a -- comes before the command.
-    add("--run", "--run-dir", type=path, metavar="DIR", help="The run's folder.")
+    add("--run", "--run-dir", type=path, required=True, metavar="DIR", help="The run's folder.")
     add_flags(group, TrainSettings, "steps", help=declared(TrainSettings)["steps"].help)
     preview = "May be given several times, and may end in kohya's --w, --h, --f, --d, --s, --l and --n."
+    preview += " An empty one clears a config's."
     add("--preview", dest="preview_prompts", action="append", metavar="PROMPT", help=preview)
     add_flags(group, TrainSettings, *(name for name in declared(TrainSettings) if name not in ("steps", "task")))
-    parser.set_defaults(flags=Config(parser))
+    epochs.add_arguments(group)
 
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
-    args.flags.complete(args)
-    _require_flags(args)
-    settings = TrainSettings(**given(args, TrainSettings), preview_prompts=tuple(args.preview_prompts or ()))
+    prompts = tuple(filter(str.strip, args.preview_prompts or ()))
+    settings = TrainSettings(**given(args, TrainSettings), preview_prompts=prompts)
 
     def show(run: "Run", event: dict[str, Any]) -> None:
         if event["event"] == "start" and launch.ranks.is_main:
-            args.flags.save(args, run.folder)
+            args.flags.save(args, options.dataset_options(args), settings, run.folder)
+        elif event["event"] == "change" and launch.ranks.is_main:
+            print(event["message"])
         elif "loss" in event:
             progress.annotate(f"loss {event['loss']:.4f}")
         elif "reason" in event:
@@ -60,7 +60,7 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
             folder = Path(os.path.abspath(args.run) + suffix) if suffix else args.run
             return train_lora(model, data, settings, folder, launch.progress, ranks=launch.ranks, on_event=show)
 
-        settings = replace(settings, task=args.task)
+        settings = epochs.in_steps(replace(settings, task=args.task), args, read, launch.ranks.count)
         model: Any = launch.model
         runs = launch.library.train(model, settings, train) if launch.library else [train(model, settings)]
     if not launch.ranks.is_main:
@@ -68,13 +68,6 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
     first, *second = map(_result, runs)
     text = "\n\n".join(each.text for each in (first, *second))
     return CommandResult(text, first.fields | ({"low_noise": second[0].fields} if second else {}))
-
-
-def _require_flags(args: Namespace) -> None:
-    needed = {"SOURCE": args.source, "--model": args.model, "--run": args.run}
-    needed["--steps or --epochs"] = args.epochs or args.steps
-    if missing := [flag for flag, value in needed.items() if value is None]:
-        raise KilnError(f"train lacks {' and '.join(missing)}: give that here or in --config, or --run alone to go on.")
 
 
 def _result(trained: "Trained") -> CommandResult:

@@ -39,7 +39,10 @@ def load_dataset(
     option_settings(options)
     source = roots.check(options.source)
     scanner, notes = Scanner(roots, progress), Notes(base_folder(source))
-    subsets = discover(source, scanner, notes, spec.references > 0, options.reference_folders)
+    keys = dict(options.config_keys)
+    if options.resolution or options.resolutions:
+        keys.pop("resolution", None)
+    subsets = discover(source, scanner, notes, spec.references > 0, options.reference_folders, keys)
     parts = [(subset, rules) for subset in subsets for rules in rules_for(subset, options, spec, notes)]
     _check_epoch(sum(_expected_samples(subset, rules) for subset, rules in parts), source)
     _check_class_word(parts, options, notes)

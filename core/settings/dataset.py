@@ -1,7 +1,9 @@
 """How to read a dataset."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .declaring import setting
 
@@ -80,3 +82,5 @@ class DatasetOptions:
     resolutions: str = setting(
         "", "Instead of resolution, several, such as 512, 768, 1024. An epoch has every file once at each."
     )
+    config_keys: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Keys of a kohya dataset config that apply where the source is silent, and a folder's `reg_data_dir`."""

@@ -53,7 +53,7 @@ def test_a_flag_wins_over_the_file_even_at_its_default(folder, capsys):
         ('{"schedule": "steep"}', "one of constant"),
         ('{"vae": ""}', "The path is empty"),
         ('{"format": 2}', "update Framekiln"),
-        ('{"rank": ', "neither JSON"),
+        ('{"rank": ', "not valid JSON at line 1"),
         ("[]", "no table of flags"),
         ('{"source": "data", "run": "run", "steps": 1}', "train lacks --model:"),
     ],

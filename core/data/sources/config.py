@@ -40,7 +40,7 @@ def resolve(document: dict[str, Any], path: Path, notes: Notes) -> list[Section]
     if not datasets:
         raise KilnError(
             f"{path} has no [[datasets]]{reader.misspelling(document, 'datasets')}: "
-            "give the dataset config, not the training settings."
+            "give the dataset config, not the training settings, which the command line reads with --config."
         )
     for group, dataset in enumerate(datasets):
         label = f"dataset {group + 1}"
@@ -54,6 +54,11 @@ def resolve(document: dict[str, Any], path: Path, notes: Notes) -> list[Section]
         if len(sections) > MAX_SUBSETS:
             raise KilnError(f"{path} has over {MAX_SUBSETS:,} subsets: merge some of its folders.")
     return sections
+
+
+def checked(table: dict[str, Any], path: Path, notes: Notes) -> dict[str, Any]:
+    """Keys that were given for `path` from outside, in their usual form."""
+    return _TableReader(path, notes).values(table, "its dataset table")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str | None:

@@ -1,6 +1,7 @@
 """From the path that a user gives to its subsets. Only configs and metadata files are opened."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ from ...errors import KilnError
 from ..limits import MAX_CONFIG_BYTES, MAX_METADATA_BYTES, MAX_YAML_BYTES
 from ..notes import Notes
 from .companions import picture_named_as
-from .config import Section, resolve
+from .config import Section, checked, resolve
 from .documents import parse_toml, parse_yaml, read_document
 from .folders import read_folders
 from .layout import folder_subsets
@@ -29,18 +30,45 @@ _MAX_BYTES = {
 
 
 def discover(
-    source: Path, scanner: Scanner, notes: Notes, takes_references: bool = False, reference_folders: str = ""
+    source: Path,
+    scanner: Scanner,
+    notes: Notes,
+    takes_references: bool = False,
+    reference_folders: str = "",
+    config_keys: dict[str, Any] | None = None,
 ) -> list[Subset]:
-    """`source` has been through the roots."""
+    """`source` has been through the roots. `config_keys` is as in `DatasetOptions`."""
+    keys = dict(config_keys or {})
     pairing = Pairing(takes_references, named_folders(reference_folders, source, scanner.roots))
-    if os.path.isdir(source):
-        subsets = folder_subsets(source, pairing, scanner, notes)
+    regularisation = keys.pop("reg_data_dir", None)
+    if regularisation and (keys.get("metadata_file") or not os.path.isdir(source)):
+        notes.warn("reg_data_dir is ignored beside a dataset config or a metadata file, as in sd-scripts.")
+    if not os.path.isdir(source):
+        subsets = _file_subsets(source, keys, scanner, notes)
+    elif keys.get("metadata_file"):
+        subsets = _SourceReader(source, scanner, notes).config({"datasets": [keys | {"image_dir": str(source)}]})
     else:
-        subsets = _file_subsets(source, scanner, notes)
+        subsets = _folder_subsets(source, regularisation, checked(keys, source, notes), pairing, scanner, notes)
     return with_references(subsets, source, pairing, scanner, notes)
 
 
-def _file_subsets(source: Path, scanner: Scanner, notes: Notes) -> list[Subset]:
+def _folder_subsets(
+    source: Path, regularisation: Any, keys: dict[str, Any], pairing: Pairing, scanner: Scanner, notes: Notes
+) -> list[Subset]:
+    """`enable_bucket`, on or off, chooses sd-scripts' rule for sizes."""
+
+    def read(folder: Path, settings: dict[str, Any]) -> list[Subset]:
+        found = _over(settings, folder_subsets(folder, pairing, scanner, notes, settings.get("caption_extension")))
+        return [replace(subset, dialect="sd") for subset in found] if "enable_bucket" in settings else found
+
+    subsets = read(source, keys)
+    if regularisation:
+        locator = Locator(source, [source.parent], scanner.roots, notes)
+        subsets += read(locator.require("reg_data_dir", str(regularisation), folder=True), keys | {"is_reg": True})
+    return subsets
+
+
+def _file_subsets(source: Path, keys: dict[str, Any], scanner: Scanner, notes: Notes) -> list[Subset]:
     if os.path.islink(source):
         raise KilnError(f"{source} is a link that leads back to itself: give the real path.")
     if not os.path.exists(source):
@@ -55,16 +83,21 @@ def _file_subsets(source: Path, scanner: Scanner, notes: Notes) -> list[Subset]:
     else:
         document = parse_toml(text, source) if suffix == ".toml" else parse_yaml(text, source, notes)
     if (subsets := other_trainers_subsets(document, source, scanner, notes)) is not None:
-        return subsets
+        return _over(checked(keys, source, notes), subsets)
     if suffix in _YAML_SUFFIXES:
         raise KilnError(
             f"{source} is not an ai-toolkit job, the one kind of YAML that is read: give the folder instead."
         )
     if suffix != ".toml" and not _is_config(document):
-        return [Subset(source.stem, listed_entries(document, source, [source.parent], {}, scanner, notes))]
+        listed = Subset(source.stem, listed_entries(document, source, [source.parent], {}, scanner, notes))
+        return _over(checked(keys, source, notes), [listed])
     if len(text) > MAX_CONFIG_BYTES:
         raise KilnError(f"{source} is over {MAX_CONFIG_BYTES:,} bytes, the limit for a config: shorten it.")
-    return _SourceReader(source, scanner, notes).config(document)
+    return _SourceReader(source, scanner, notes).config(keys | document)
+
+
+def _over(keys: dict[str, Any], subsets: list[Subset]) -> list[Subset]:
+    return [replace(subset, settings={**keys, **subset.settings}) for subset in subsets]
 
 
 def _is_config(document: Any) -> bool:

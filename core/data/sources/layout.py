@@ -25,12 +25,14 @@ _PERHAPS_REGULARISATION = re.compile(r"(?<![a-z])(regs?|regulari[sz]ation)(?![a-
 _HELD_OUT_ELSEWHERE = ("val", "valid", "validation", "test", "eval")
 
 
-def folder_subsets(source: Path, pairing: Pairing, scanner: Scanner, notes: Notes) -> list[Subset]:
+def folder_subsets(
+    source: Path, pairing: Pairing, scanner: Scanner, notes: Notes, caption_suffix: str | None = None
+) -> list[Subset]:
     """A subset for every folder under `source` that holds media."""
     subsets: list[Subset] = []
     settings_of: dict[Path, dict[str, Any]] = {}
     unnumbered: list[Path] = []
-    folders = read_folders(source, scanner, notes)
+    folders = read_folders(source, scanner, notes, caption_suffix=caption_suffix)
     references = take_guides(folders, pairing, _REGULARISATION.fullmatch, notes)
     drop_guides(folders, notes)
     for folder in folders:

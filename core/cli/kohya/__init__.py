@@ -1,0 +1,1 @@
+"""The training settings of sd-scripts and musubi-tuner, as our flags."""
