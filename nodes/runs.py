@@ -120,10 +120,19 @@ def train_runs(
     from ..core.pipeline.training import train_lora
     from ..core.train.notes import describe_defaults
     from ..core.train.run.folder import WRITTEN_THROUGH
+    from .host.run_config import NodeConfig
+
+    config = NodeConfig(model, data, settings, node)
 
     def train(model: "Trainable", settings: TrainSettings, suffix: str = "") -> "Trained":
         folder = folders.named(folders.runs(), run_name.strip() + suffix, "run name", WRITTEN_THROUGH)
         with live.announcing(run_name.strip(), settings, node, bar) as page:
+
+            def on_event(run: Any, event: dict[str, Any]) -> None:
+                if event["event"] == "start":
+                    config.write(run.folder)
+                page.event(run, event)
+
             trained = train_lora(
                 model,
                 data,
@@ -132,7 +141,7 @@ def train_runs(
                 page.progress,
                 in_series=True,
                 steering=live.steering,
-                on_event=page.event,
+                on_event=on_event,
             )
             page.found(trained.run)  # One that had already finished sends no event.
         describe_defaults(model, trained.cache, settings, trained.settings, trained.report)
@@ -145,6 +154,8 @@ def train_runs(
         runs = train_stock(model, settings, train, files=not isinstance(data, Cache))
     else:
         runs = [train(model, settings)]
+    for each in runs:  # One that was already finished has had no start.
+        config.write(each.run.folder, each.report)
     _seen[folder] = _stamp(run_name), _seen.get(folder, ("", 0))[1]
     return runs
 

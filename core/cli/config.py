@@ -15,9 +15,9 @@ from ..settings.declaring import declared
 from ..settings.model import TINY_MODELS
 from ..settings.stock import EXPERT_SUFFIXES, TINY_STOCK
 from ..settings.train import TrainSettings
-from ..train.run.config import DATASET, FILE, FORMAT, UNKNOWN, write_config
+from ..train.run.config import DATASET, FILE, FORMAT, UNKNOWN, flag_name, lacks, write_config
 from .epochs import BY_EPOCHS
-from .flags import flag_of, path
+from .flags import path
 
 _RIVALS = {"steps": "epochs", "warmup_steps": "warmup_ratio", "resolution": "resolutions", **BY_EPOCHS}
 _REPLACES = {
@@ -79,9 +79,12 @@ class Config:
                 setattr(args, name, default if name in passed else stored.get(name, default))
         lacking = {key: why for key, why in unknown.items() if key not in passed and self._takes(key)}
         if lacking:
-            causes = "; ".join(f"{_flag(key)}, as {str(why)[:300]}" for key, why in lacking.items())
-            remedy = "give that" if reading.file and reading.file.name != FILE else f'give that, or delete "{UNKNOWN}"'
-            raise KilnError(f"{reading.file} lacks {causes}: {remedy}.")
+            remedy = (
+                "give that"
+                if reading.file and reading.file.name != FILE
+                else f'give that, or do without and delete "{UNKNOWN}" there'
+            )
+            raise KilnError(f"{reading.file} lacks {lacks(lacking)}: {remedy}.")
         if missing := self._missing(args):
             alone = ", or --run alone to go on" if "run" in self._actions else ""
             raise KilnError(f"{args.command} lacks {' and '.join(missing)}: give that here or in --config{alone}.")
@@ -104,7 +107,7 @@ class Config:
         return key in self._actions or key not in self._training
 
     def _missing(self, args: Namespace) -> list[str]:
-        missing = [_flag(key) for key in self._required if getattr(args, self._actions[key].dest) is None]
+        missing = [flag_name(key) for key in self._required if getattr(args, self._actions[key].dest) is None]
         if "steps" in self._actions and not args.epochs and args.steps is None:
             missing.append("--steps or --epochs")
         return missing
@@ -119,7 +122,7 @@ class Config:
         if origin := next(filter(_run_folder, origins), None):
             reading = self._of_run(origin, args)
             if reading.flags.get("low_noise_model") and (named := _EXPERTS_RUN.fullmatch(os.path.abspath(args.run))):
-                args.run = Path(named[1] + (named[2] or ""))  # Two experts' runs go on together.
+                args.run, args.fork_number = Path(named[1]), named[2] or ""  # Two experts' runs go on together.
             return reading
         if args.source:
             return Reading()
@@ -138,6 +141,8 @@ class Config:
         from .documents import read_table
         from .kohya.translate import is_kohyas, translate
 
+        if not file.exists() and (named := Path(f"{file}.toml")).is_file():  # kohya's trainers add the suffix.
+            file = named
         notes: list[str] = []
         table = read_table(file, notes)
         if is_kohyas(table, file):
@@ -167,10 +172,6 @@ def actions_of(parser: ArgumentParser) -> dict[str, Action]:
     first = {action.dest: action for action in reversed(parser._actions) if action.dest not in ("help", "json")}
     names = {next(iter(action.option_strings), action.dest): action for action in reversed(first.values())}
     return {name.removeprefix("--").replace("-", "_"): action for name, action in names.items()}
-
-
-def _flag(key: str) -> str:
-    return "SOURCE" if key == "source" else flag_of(key[:60])
 
 
 def _run_folder(name: Path) -> Path | None:

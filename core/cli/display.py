@@ -3,7 +3,7 @@
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ..report import one_line
@@ -20,32 +20,43 @@ class CommandResult:
     status: int = 0
 
 
+@dataclass
+class _Log:
+    """What the stages share, so that many short ones neither flood a log nor leave it empty."""
+
+    due: float
+    shown: set[str] = field(default_factory=set)
+    """The stages that have had a line."""
+
+
 class _LogLines:
     """Stands in for a bar where standard error is a file or a pipe, which would keep every redraw."""
 
-    def __init__(self, label: str, done: int, total: int) -> None:
+    def __init__(self, label: str, done: int, total: int, log: _Log) -> None:
         self.n = done
         self._label = label
         self._first = done
         self._total = total
+        self._log = log
         self._postfix = ""
         self._began = time.monotonic()
-        self._due = self._began + _QUIET_SECONDS
 
     def update(self, more: int) -> None:
         from tqdm import tqdm
 
         self.n += more
-        if (now := time.monotonic()) < self._due:
+        now = time.monotonic()
+        # The first figures show that the work is under way.
+        is_news = self._label not in self._log.shown and (self._postfix or now >= self._began + _QUIET_SECONDS)
+        if not is_news and not (now >= self._log.due and (more or self._log.shown)):
             return
-        self._due = now + _LOG_SECONDS
+        self._log.due = now + _LOG_SECONDS
+        self._log.shown.add(self._label)
         details = {"ncols": 0, "prefix": self._label, "postfix": self._postfix, "initial": self._first}
         with suppress(OSError):  # Whatever reads the pipe may go away, which is no reason to stop.
             print(tqdm.format_meter(self.n, self._total, now - self._began, **details), file=sys.stderr, flush=True)
 
     def set_postfix_str(self, text: str, refresh: bool) -> None:
-        if not self._postfix:  # The first figures show that the work is under way.
-            self._due = 0
         self._postfix = text
 
     def close(self) -> None:
@@ -58,6 +69,7 @@ class Bars:
     def __init__(self) -> None:
         self._stage = ""
         self._bar: Any = None
+        self._log = _Log(time.monotonic() + _LOG_SECONDS)
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         from tqdm import tqdm
@@ -71,7 +83,7 @@ class Bars:
                     desc=label, total=total, initial=done, delay=_QUIET_SECONDS, mininterval=0.5, leave=False
                 )
             else:
-                self._bar = _LogLines(label, done, total)
+                self._bar = _LogLines(label, done, total, self._log)
         self._bar.update(done - self._bar.n)
 
     def annotate(self, text: str) -> None:

@@ -34,8 +34,6 @@ def read_document(file: Path, notes: list[str]) -> Any:
 
 
 def read_table(file: Path, notes: list[str]) -> dict[str, Any]:
-    if not file.exists() and (named := Path(f"{file}.toml")).is_file():  # kohya's trainers add the suffix.
-        file = named
     if not isinstance(table := read_document(file, notes), dict) or not table:
         raise KilnError(f"{file} holds no table of flags: give a .toml or .json file, such as a run's {FILE}.")
     return table

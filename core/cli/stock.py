@@ -56,7 +56,9 @@ def library_from(args: Namespace) -> Library | None:
     if unwanted:
         flag, remedy = unwanted[0]
         raise KilnError(f"{flag} is for the models that Framekiln runs itself, and not for --comfyui: {remedy}.")
-    if not args.source.exists():  # The dataset is read only after the model, which may take minutes.
+    if (
+        hasattr(args, "source") and not args.source.exists()
+    ):  # The dataset is read only after the model, which may take minutes.
         raise KilnError(f"{args.source} does not exist: give a folder, or a config or metadata file.")
     return Library(args.comfyui, _files(args), VaeOptions(**given(args, VaeOptions)))
 

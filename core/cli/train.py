@@ -2,7 +2,7 @@
 
 import os
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..requirements import TRAINING, require
 from ..settings.declaring import declared
 from ..settings.train import TrainSettings
+from ..train.run.config import FILE
 from . import cache as cache_command
 from . import epochs, options
 from .display import Bars, CommandResult
@@ -33,15 +34,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--preview", dest="preview_prompts", action="append", metavar="PROMPT", help=preview)
     add_flags(group, TrainSettings, *(name for name in declared(TrainSettings) if name not in ("steps", "task")))
     epochs.add_arguments(group)
+    parser.set_defaults(fork_number="")  # Such as the -2 of NAME_high_noise-2, when --run names that.
 
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
     prompts = tuple(filter(str.strip, args.preview_prompts or ()))
     settings = TrainSettings(**given(args, TrainSettings), preview_prompts=prompts)
 
-    def show(run: "Run", event: dict[str, Any]) -> None:
-        if event["event"] == "start" and launch.ranks.is_main:
+    def save(run: "Run") -> None:
+        if launch.ranks.is_main:
             args.flags.save(args, options.dataset_options(args), settings, run.folder)
+
+    def show(run: "Run", event: dict[str, Any]) -> None:
+        if event["event"] == "start":
+            save(run)
         elif event["event"] == "change" and launch.ranks.is_main:
             print(event["message"])
         elif "loss" in event:
@@ -57,8 +63,10 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
         data = Uncached(read, *options.cache_settings_from(args))
 
         def train(model: "Trainable", settings: TrainSettings, suffix: str = "") -> "Trained":
-            folder = Path(os.path.abspath(args.run) + suffix) if suffix else args.run
-            return train_lora(model, data, settings, folder, launch.progress, ranks=launch.ranks, on_event=show)
+            folder = Path(os.path.abspath(args.run) + suffix + args.fork_number) if suffix else args.run
+            trained = train_lora(model, data, settings, folder, launch.progress, ranks=launch.ranks, on_event=show)
+            save(trained.run)  # A run that was already finished has had no start.
+            return trained
 
         settings = epochs.in_steps(replace(settings, task=args.task), args, read, launch.ranks.count)
         model: Any = launch.model
@@ -71,11 +79,18 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
 
 
 def _result(trained: "Trained") -> CommandResult:
+    from ..train.run.best import best_checkpoint
+    from ..train.run.high_loss import high_losses
+
     run, report, steps = trained.run, trained.report, trained.settings.steps
+    events = run.events()
     fields = {
         "run": str(run.folder),
         "lora": str(trained.lora),
         "best": str(best) if (best := trained.best) else None,
+        "best_checkpoint": asdict(best_checkpoint(run, events)),
+        "high_loss": [asdict(each) for each in high_losses(run, events)],
+        "config": str(run.folder / FILE),
         "steps": steps,
         **report.as_json(),
         "cache": cache_command.as_json(trained.cache),

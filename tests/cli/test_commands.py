@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import pytest
@@ -74,6 +75,17 @@ def test_redirected_output_gets_progress_in_whole_lines(tmp_path, capsys, monkey
         assert main([*train, str(tmp_path / str(seconds)), "--steps", "4", "--blocks", "0"]) == 0
         log = capsys.readouterr().err
         assert re.findall(r"^Training: +\d+% (\d)/4 \[.*, loss [\d.]+\]$", log, re.M) == steps and "\r" not in log
+
+
+@pytest.mark.parametrize("seconds", [0.5, 2], ids=["short stages", "long stages"])
+def test_stages_that_take_turns_get_a_line_every_ten_seconds(capsys, monkeypatch, seconds):
+    monkeypatch.setattr(display, "time", clock := SimpleNamespace(monotonic=lambda: clock.now, now=0))
+    bars = display.Bars()
+    for turn in range(int(100 / seconds)):
+        for done in range(2):
+            bars(("Training", "Previewing")[turn % 2], done, 2)
+            clock.now += seconds / 2
+    assert 9 <= len(capsys.readouterr().err.splitlines()) <= 12
 
 
 def test_a_clip_is_written_as_mp4(tmp_path, capsys):

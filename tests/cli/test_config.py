@@ -33,6 +33,22 @@ def test_a_run_goes_on_alone_and_its_file_trains_it_again(folder, capsys, monkey
     assert (folder / "moved/run/command.json").read_bytes() == kept
 
 
+def test_the_file_holds_what_is_in_force_after_a_change(folder, capsys):
+    def kept(run):
+        flags = json.loads((folder / run / "command.json").read_text())
+        assert not flags.keys() & {"on_change", "fork_from"}
+        return flags["learning_rate"], flags["flip"], flags["steps"]
+
+    flags = ["data", "--model", "tiny-anima", "--blocks", 0, "--flip", "--resolution", 32, "--save-every", 1]
+    command(capsys, "train", *flags, "--run", "run", "--steps", 1)
+    assert kept("run") == (None, True, 1)
+    command(capsys, "train", "--run", "run", "--steps", 2, "--learning-rate", 0.01, "--on-change", "continue")
+    command(capsys, "train", "--run", "run", "--steps", 3, "--no-flip", "--on-change", "fork")
+    command(capsys, "train", "--run", "early", "--fork-from", "run/checkpoints/step-000001.safetensors")
+    assert [kept(run) for run in ("run", "run-2", "early")] == [(0.01, True, 2), (0.01, False, 3), (0.01, True, 2)]
+    assert "Continued from step 3." in command(capsys, "train", "--run", "run-2", "--steps", 4)["notes"]
+
+
 def test_a_flag_wins_over_the_file_even_at_its_default(folder, capsys):
     lines = ["source = 'data'", "model = 'tiny-anima'", "run = 'run'", "steps = 1", "blocks = 0", "precision = 'bf16'"]
     lines += ["learning-rate = 1e-3", "preview = 'from the file --s 1'", "device = 'cpu'"]

@@ -44,7 +44,7 @@ def distance(*files):
 
 @pytest.mark.host
 def test_the_command_trains_the_nodes_lora(server, tmp_path):
-    """Begun in the host's Python from the pack's folder, and ended by the installed command from the run alone."""
+    """Begun from the node's config in the host's Python, and ended by the installed command from the run alone."""
     loaded = {"model": ["tiny", 0], "clip": ["tiny", 1], "vae": ["tiny", 2]}
     inputs = {"folder": RINGS.name, "run_name": "node", "trigger_word": "zwx", "steps": 20, "seed": 3}
     inputs |= {"preview_prompts": "a blue ring --s 2"}
@@ -52,8 +52,8 @@ def test_the_command_trains_the_nodes_lora(server, tmp_path):
     theirs, ours = Run(server.base / "output/loras/node"), Run(tmp_path / "run")
 
     pack = next((server.base / "custom_nodes").glob("*Framekiln"))
-    flags = ["--trigger-word", "zwx", "--seed", 3, "--preview", inputs["preview_prompts"], "--run", "run"]
-    begun = printed(tmp_path, *host_command(pack), "train", RINGS, *TINY, *flags, "--steps", 8)
+    flags = ["--config", theirs.folder / "command.json", "--cache-dir", "cache", "--device", "cpu", "--run", "run"]
+    begun = printed(tmp_path, *host_command(pack), "train", *flags, "--steps", 8)
     assert begun["engaged"]["gradient self-check"].startswith("passed") and begun["cache"]["encoded"]["latents"] == 18
     ended = printed(tmp_path, FRAMEKILN, "train", "--run", "run", "--steps", 20, "--device", "cpu")
     assert "Continued from step 8." in ended["notes"] and ended["cache"]["reused"]["latents"] == 18
@@ -136,10 +136,10 @@ def test_the_other_commands_and_a_refusal_of_the_hosts(tmp_path):
 def test_separate_files_train_the_lora_that_the_stock_loaders_lead_to(server, tmp_path):
     """Random weights in Anima's layouts. The command goes on from the node's run, so all must be the same to it."""
     models, narrow = server.base / "models", {96: 8, 192: 16, 384: 32, 768: 64, 1152: 96}
-    vae = random_layout("qwen_image_vae", models / "vae/vae.safetensors", lambda _, s: [narrow.get(n, n) for n in s])
-    files = ["--model", narrow_anima(models / "diffusion_models/anima.safetensors"), "--vae", vae]
-    files += ["--text-encoder", random_layout("qwen3_06b", models / "text_encoders/qwen.safetensors")]
-    source = pictures(server.base / "datasets/two", 2)
+    random_layout("qwen_image_vae", models / "vae/vae.safetensors", lambda _, s: [narrow.get(n, n) for n in s])
+    narrow_anima(models / "diffusion_models/anima.safetensors")
+    random_layout("qwen3_06b", models / "text_encoders/qwen.safetensors")
+    pictures(server.base / "datasets/two", 2)
     graph = {
         "model": node("UNETLoader", unet_name="anima.safetensors", weight_dtype="default"),
         "clip": node("CLIPLoader", clip_name="qwen.safetensors", type="stable_diffusion"),
@@ -150,8 +150,7 @@ def test_separate_files_train_the_lora_that_the_stock_loaders_lead_to(server, tm
         graph[str(steps)] = node("FramekilnLoraFromFolder", **inputs, run_name=f"anima{steps}", steps=steps)
     server.run(graph)
     begun, whole = (Run(server.base / f"output/loras/anima{steps}") for steps in (1, 3))
-    flags = ["--comfyui", COMFYUI, "--device", "cpu", "--resolution", 64, "--rank", 2, "--steps", 3]
-    ended = printed(tmp_path, FRAMEKILN, "train", source, *files, *flags, "--run", begun.folder)
+    ended = printed(tmp_path, FRAMEKILN, "train", "--run", begun.folder, "--steps", 3, "--device", "cpu")
     shutil.rmtree(models)
     assert "Continued from step 1." in ended["notes"] and distance(begun.lora, whole.lora) == 0
 

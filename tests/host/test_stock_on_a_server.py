@@ -1,5 +1,6 @@
 """Training the host's own MODEL, CLIP and VAE, in whole workflows."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from comfy_server import Failure, example, find, node
+from kit import command, saved
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -171,6 +173,31 @@ def test_a_clip_skip_encodes_the_captions_again_and_no_picture(server, photograp
     graph[TRAIN]["inputs"] |= {"clip": ["skip", 0], "run_name": "skipped"}
     report = server.run(graph)[TRAIN]["text"][0]
     assert "latents: 0 encoded" in report and int(re.search(r"text: (\d+) encoded", report)[1]) >= len(PHOTOGRAPHS)
+    assert "it lacks --text-encoder, as a node set the CLIP's last layer" in report
+
+
+def test_a_runs_config_names_the_loras_under_it_or_says_that_it_cannot(server, capsys):
+    base = saved(
+        {
+            f"diffusion_model.double_blocks.0.img_attn.qkv.{name}.weight": torch.ones(shape)
+            for name, shape in {"lora_A": (1, 128), "lora_B": (384, 1)}.items()
+        },
+        server.base / "models/loras/under.safetensors",
+    )
+    graph = chain("on top")
+    graph["train"]["inputs"]["steps"] = 1
+    graph["lora"] = node("LoraLoaderModelOnly", model=[TINY, 0], lora_name=base.name, strength_model=0.01)
+    graph["model"]["inputs"]["model"] = ["lora", 0]
+    server.run(graph)
+    flags = json.loads((run_of(server, "on top").folder / "command.json").read_text())
+    assert (flags["model"], flags["lora"], flags["lora_strength"]) == ("tiny-stock", [str(base)], [0.01])
+
+    graph["merge"] = node("ModelMergeSimple", model1=["lora", 0], model2=[TINY, 0], ratio=0.5)
+    graph["model"]["inputs"]["model"] = ["merge", 0]
+    graph["train"]["inputs"]["run_name"] = "merged"
+    server.run(graph)
+    refusal = command(capsys, "train", "--run", run_of(server, "merged").folder, status=2)
+    assert "lacks --lora, as the MODEL has LoRAs or merged weights, perhaps from ModelMergeSimple" in refusal
 
 
 def test_cache_from_graph_trains_on_the_conditioning_that_it_is_given(server):

@@ -41,6 +41,13 @@ def test_its_half_finished_run_ends_as_the_release_would_end_it(capsys, adapter)
         assert (found[key] - value).norm() <= 1e-3 * (value - halfway[key]).norm(), key
 
 
+def test_its_run_needs_only_the_dataset_named_and_that_once(capsys):
+    assert "lacks SOURCE, as an earlier Framekiln" in command(capsys, "train", "--run", "runs/lora", status=2)
+    data = PICTURES.replace("--model tiny-anima", "").split()
+    assert command(capsys, "train", *data, "--run", "runs/lora")["steps"] == 2
+    assert "Continued from step 2." in command(capsys, "train", "--run", "runs/lora", "--steps", 3)["notes"]
+
+
 def test_its_profile_skips_steps_at_once(capsys):
     flags = "--model tiny-anima --prompt circle --steps 10 --step-cache forecast --profiles profiles --out out"
     assert command(capsys, "sample", *flags.split())["computed_steps"] == 6

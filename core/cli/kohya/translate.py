@@ -74,5 +74,5 @@ def _flattened(table: dict[str, Any], twice: list[str]) -> dict[str, Any]:
 
 
 def _unknown(key: str, ours: Collection[str]) -> str:
-    meant = suggestion(key, sorted({*_THEIRS, *ours}))
+    meant = suggestion(key, sorted({*_THEIRS, *ours, *filter(str.isidentifier, REASONS)}))
     return f"no key that Framekiln knows; is {meant} meant?" if meant else "no key that Framekiln knows"

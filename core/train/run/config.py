@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...files import write_bytes
+from ...files import read_bytes, write_bytes
 from ...settings.dataset import DatasetOptions
 from ...settings.declaring import declared
 from ...settings.train import TrainSettings
@@ -30,20 +30,31 @@ def write_config(
     unknown: Mapping[str, str] | None = None,
 ) -> None:
     """`others` are the flags of the model and the cache. A null follows the model, as a flag that is left out does."""
-    data = {"source": dataset.source, **flags_of(dataset), DATASET: dict(dataset.config_keys)} if dataset else {}
+    source = {"source": dataset.source, **flags_of(dataset), DATASET: dict(dataset.config_keys)} if dataset else {}
     training = flags_of(settings) | {"preview": settings.preview_prompts}
     if settings.epochs:
         training["steps"] = None
-    flags = {key: _portable(value) for key, value in {**others, **training, **data}.items() if key not in ONE_START}
+    flags = {key: _portable(value) for key, value in {**others, **training, **source}.items() if key not in ONE_START}
     document = {"format": FORMAT, **({UNKNOWN: unknown} if unknown else {}), **flags}
     text = json.dumps(document, indent=1, ensure_ascii=False) + "\n"
     # What an undecodable file name leaves in a path is written as JSON's own escape.
-    write_bytes(folder / FILE, text.encode(errors="backslashreplace"))
+    data = text.encode(errors="backslashreplace")
+    if not (file := folder / FILE).is_file() or read_bytes(file) != data:
+        write_bytes(file, data)
 
 
 def flags_of(settings: Any) -> dict[str, Any]:
     kind: Any = type(settings)
     return {about.public: getattr(settings, name) for name, about in declared(kind).items()}
+
+
+def lacks(unknown: Mapping[str, str]) -> str:
+    """In words."""
+    return "; ".join(f"{flag_name(key)}, as {str(why)[:300]}" for key, why in unknown.items())
+
+
+def flag_name(key: str) -> str:
+    return "SOURCE" if key == "source" else f"--{key[:60]}".replace("_", "-")
 
 
 def _portable(value: Any) -> Any:
