@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 from comfy_server import Failure, node
+from kit import command
 from trainer_graph import run_of, steps_logged, trainer_graphs
 
 pytestmark = pytest.mark.host
@@ -100,6 +101,12 @@ def test_a_run_that_the_user_named_with_a_number_is_not_the_first_ones(server, g
     second["4"]["inputs"] |= {"run_name": "cat", "steps": 2}
     assert "this run is cat-3" in server.run(second)["4"]["text"][0]
     assert run_of(server, "cat-2").lora.read_bytes() == lora
+
+
+def test_the_command_goes_on_from_the_nodes_run_alone(server, graph, capsys):
+    server.run(graph(run_name="handed over", steps=1, blocks="0"))
+    result = command(capsys, "train", "--run", run_of(server, "handed over").folder, "--steps", 2)
+    assert "Continued from step 1." in result["notes"] and result["cache"]["encoded"]["latents"] == 0
 
 
 def test_an_emptied_preview_is_passed_over(server, graph):
