@@ -16,17 +16,8 @@ from ..settings.model import TINY_MODELS
 from ..settings.stock import EXPERT_SUFFIXES, TINY_STOCK
 from ..settings.train import TrainSettings
 from ..train.run.config import DATASET, FILE, FORMAT, UNKNOWN, flag_name, lacks, write_config
-from .epochs import BY_EPOCHS
-from .flags import path
+from .flags import REPLACES, path
 
-_RIVALS = {"steps": "epochs", "warmup_steps": "warmup_ratio", "resolution": "resolutions", **BY_EPOCHS}
-_REPLACES = {
-    "lora": "lora_strength",
-    "low_noise_lora": "low_noise_lora_strength",
-    **_RIVALS,
-    **{second: first for first, second in _RIVALS.items()},
-}
-"""A flag overrides its own key in the file, and this one."""
 _WRITTEN_TO = ("run", "cache_dir")
 _EXPERTS_RUN = re.compile(rf"(.*)(?:{'|'.join(EXPERT_SUFFIXES)})(-[0-9]+)?", re.DOTALL)
 
@@ -68,7 +59,7 @@ class Config:
     def complete(self, args: Namespace) -> Reading:
         """Gives each flag that was not passed the file's value, or else its default."""
         passed = {name for name, value in vars(args).items() if value is not None}
-        passed |= {_REPLACES[name] for name in passed & _REPLACES.keys()}
+        passed |= {REPLACES[name] for name in passed & REPLACES.keys()}
         reading = self._reading(args)
         flags = dict(reading.flags)
         args.config_keys = _table(flags.pop(DATASET, None), DATASET, reading.file)

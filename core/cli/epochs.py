@@ -9,9 +9,7 @@ from typing import Any
 from ..data.types import Dataset
 from ..limits import within
 from ..settings.train import MAX_STEPS, TrainSettings
-from .flags import flag_of
-
-BY_EPOCHS = {name: f"{name}_epochs" for name in ("save_every", "preview_every", "validate_every")}
+from .flags import BY_EPOCHS, flag_of
 
 
 def add_arguments(group: Any) -> None:

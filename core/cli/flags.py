@@ -10,6 +10,16 @@ from ..settings.declaring import Setting, declared
 
 _METAVARS = {int: "N", float: "X", str: "TEXT", Path: "FILE"}
 
+BY_EPOCHS = {name: f"{name}_epochs" for name in ("save_every", "preview_every", "validate_every")}
+_RIVALS = {"steps": "epochs", "warmup_steps": "warmup_ratio", "resolution": "resolutions", **BY_EPOCHS}
+REPLACES = {
+    "lora": "lora_strength",
+    "low_noise_lora": "low_noise_lora_strength",
+    **_RIVALS,
+    **{second: first for first, second in _RIVALS.items()},
+}
+"""A flag overrides its own key in a config, and this one."""
+
 
 def path(text: str) -> Path:
     """Takes pasted Windows paths too, but a name that exists as typed is left alone."""

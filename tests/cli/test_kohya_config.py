@@ -125,7 +125,7 @@ def test_a_dataset_config_wins_over_the_training_file_and_is_found_from_anywhere
             [],
         ),
         (
-            "[a]\nnetwork_dim = '8'\n[b]\nlr_scheduler = 'cosine_with_restarts'\nlr_warmup_steps = 10.0",
+            "[model]\nnetwork_dim = '8'\n[b]\nlr_scheduler = 'cosine_with_restarts'\nlr_warmup_steps = 10.0",
             {"rank": 8, "schedule_cycles": 1, "warmup_steps": 10, "timestep_sampling": None},
             [],
         ),

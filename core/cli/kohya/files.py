@@ -154,9 +154,10 @@ def translate_dataset(keys: Keys) -> None:
     if keys.has("dataset_config"):
         keys.drop("dataset_config takes its place, as it does there", "train_data_dir", "reg_data_dir", "in_json")
         keys.flags["source"] = keys.path("dataset_config")
-    elif keys.has("train_data_dir"):
-        keys.flags["source"] = keys.path("train_data_dir")
-        table.setdefault("enable_bucket", False)
+    else:
+        if folder := keys.path("train_data_dir"):
+            keys.flags["source"] = folder
+            table.setdefault("enable_bucket", False)
         for key, name in {"in_json": "metadata_file", "reg_data_dir": "reg_data_dir"}.items():
             if found := keys.path(key):
                 table[name] = str(Path(found).absolute()) if Path(found).exists() else found

@@ -35,7 +35,9 @@ class Keys:
         """The trainer's defaults that apply, in words."""
 
     def passed(self, flag: str) -> Any:
-        return getattr(self.args, flag, None)
+        """On the command line, or under our own name in the file."""
+        value = getattr(self.args, flag, None)
+        return self.left.get(flag) if value is None else value
 
     def has(self, key: str) -> bool:
         """GUIs write an empty value for a field that was left blank."""

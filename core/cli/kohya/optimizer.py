@@ -36,7 +36,7 @@ def translate(keys: Keys) -> None:
     name = "AdamW8bit" if keys.switch("use_8bit_adam") else "Lion" if keys.switch("use_lion_optimizer") else name
     optimizer = _OPTIMIZERS.get(name.lower())
     given = keys.take("optimizer_args", arguments, {})
-    chosen = keys.passed("optimizer") or optimizer or _nearest(name)
+    chosen = str(keys.passed("optimizer") or optimizer or _nearest(name))
     keys.flags["optimizer"] = chosen
     if optimizer and optimizer.removesuffix("8bit") == chosen.removesuffix("8bit"):
         _arguments(keys, _LIBRARY_DEFAULTS.get(optimizer, {}) | given)

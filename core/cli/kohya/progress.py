@@ -6,7 +6,7 @@ from typing import Any
 from ...errors import KilnError
 from ...settings.train import MAX_PREVIEWS, MAX_STEPS
 from ..documents import read_document
-from ..epochs import BY_EPOCHS
+from ..flags import BY_EPOCHS
 from .keys import SAME_THERE, Keys, whole
 
 _DEFAULT_STEPS = 1600

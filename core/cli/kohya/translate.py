@@ -7,12 +7,13 @@ from typing import Any
 
 from ...data.sources.config import suggestion
 from ...errors import KilnError
+from ..flags import REPLACES
 from . import files, network, optimizer, progress, timesteps
 from .keys import Keys
 from .scripts import script_of
 from .unused import IDLE, REASONS, reason_for
 
-_OURS = {"format", "source", "model"}
+_OURS = {"source", "model", "steps", "epochs", "rank"}
 _THEIRS = {
     *("pretrained_model_name_or_path", "dit", "dataset_config", "train_data_dir", "output_dir", "output_name"),
     *("network_module", "network_dim", "network_alpha", "network_args", "network_weights", "unet_lr"),
@@ -20,7 +21,7 @@ _THEIRS = {
     *("gradient_accumulation_steps", "save_every_n_epochs", "save_every_n_steps", "sample_prompts"),
     *("discrete_flow_shift", "weighting_scheme", "mixed_precision"),
 }
-"""Any of them marks a file as theirs."""
+"""A file is theirs if it has more of these than of ours."""
 
 
 def is_kohyas(table: dict[str, Any], file: Path) -> bool:
@@ -32,14 +33,15 @@ def is_kohyas(table: dict[str, Any], file: Path) -> bool:
         )
     if "datasets" in table and table.keys() <= {"general", "datasets"}:
         raise KilnError(f"{file} is a dataset config: give it as SOURCE, and the training settings as --config.")
-    return not table.keys() & _OURS and not _THEIRS.isdisjoint(_flattened(table, []))
+    keys = _flattened(table, []).keys()
+    return "format" not in keys and len(keys & _THEIRS) > len(keys & _OURS)
 
 
 def translate(table: dict[str, Any], file: Path, args: Namespace, ours: Collection[str]) -> Keys:
     """A key that only we know, such as comfyui or trigger_word, is taken as our flag, and wins."""
     twice: list[str] = []
     keys = Keys(_flattened(table, twice), file, args)
-    stock = bool(keys.passed("comfyui") or keys.has("comfyui"))
+    stock = bool(keys.passed("comfyui"))
     script = script_of(keys)
     files.translate_model(keys, script, stock)
     files.translate_dataset(keys)
@@ -47,11 +49,15 @@ def translate(table: dict[str, Any], file: Path, args: Namespace, ours: Collecti
     optimizer.translate(keys)
     timesteps.translate(keys, script)
     progress.translate(keys)
+    own: dict[str, Any] = {}
     for key, value in keys.left.items():
         if key in ours and key not in REASONS:
-            keys.flags |= {key: value} if keys.has(key) else {}
+            own |= {key: value} if keys.has(key) else {}
         else:
             keys.unused[key[:60]] = reason_for(key, value) or _unknown(key, ours)
+    for key in own.keys() & REPLACES.keys():
+        keys.flags.pop(REPLACES[key], None)
+    keys.flags |= own
     keys.unused = dict(sorted(keys.unused.items(), key=lambda entry: entry[1] in IDLE))
     opening = [f"{file} is read as {script.trainer}'s training settings."]
     if twice:

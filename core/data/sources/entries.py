@@ -44,6 +44,8 @@ def discover(
     if regularisation and (keys.get("metadata_file") or not os.path.isdir(source)):
         notes.warn("reg_data_dir is ignored beside a dataset config or a metadata file, as in sd-scripts.")
     if not os.path.isdir(source):
+        if keys.pop("metadata_file", None):
+            notes.warn(f"The dataset table's metadata_file is ignored, as {source.name} lists the files.")
         subsets = _file_subsets(source, keys, scanner, notes)
     elif keys.get("metadata_file"):
         subsets = _SourceReader(source, scanner, notes).config({"datasets": [keys | {"image_dir": str(source)}]})
