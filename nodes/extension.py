@@ -2,6 +2,7 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from ..core.wording import address_node_users
 from .accelerate import Accelerate, SaveQuantized
 from .dataset import BuildCache, CheckCache, Dataset
 from .host.results import remembered
@@ -42,5 +43,8 @@ NODES = [
 
 
 class FramekilnExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        address_node_users()
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [remembered(node) for node in NODES]

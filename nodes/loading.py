@@ -26,6 +26,10 @@ def _precision() -> Any:
     return choice("precision", PRECISIONS, "auto is bf16 on a GPU that has it, fp16 on an RTX 20, and else fp32.")
 
 
+def _placed(role: str, tooltip: str) -> str:
+    return f"{tooltip} From models/{_FOLDERS[role]}."
+
+
 def _files(names: dict[str, Any]) -> dict[str, Any]:
     chosen = {role: name for role in _FOLDERS if (name := names.get(role)) not in (None, NONE)}
     return {role: folders.model_file(_FOLDERS[role], name) for role, name in chosen.items()}
@@ -46,15 +50,17 @@ class LoadModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         def file(name: str, tooltip: str) -> Any:
-            return io.Combo.Input(name, folders.model_files(_FOLDERS[name]), tooltip=tooltip)
+            return io.Combo.Input(name, folders.model_files(_FOLDERS[name]), tooltip=_placed(name, tooltip))
 
         def encoder(name: str, tooltip: str) -> Any:
             """The first entry is the default, so `none` comes last."""
             options = [*folders.model_files(_FOLDERS[name]), NONE]
-            return io.Combo.Input(name, options, tooltip=f"{tooltip} {NONE} takes an all-in-one checkpoint's own.")
+            tooltip = f"{_placed(name, tooltip)} {NONE} takes an all-in-one checkpoint's own."
+            return io.Combo.Input(name, options, tooltip=tooltip)
 
         def extra(name: str, tooltip: str) -> Any:
-            return io.Combo.Input(name, [NONE, *folders.model_files(_FOLDERS[name])], tooltip=tooltip, optional=True)
+            options = [NONE, *folders.model_files(_FOLDERS[name])]
+            return io.Combo.Input(name, options, tooltip=_placed(name, tooltip), optional=True)
 
         return io.Schema(
             node_id="FramekilnLoadModel",
@@ -99,7 +105,8 @@ class LoadModelFolder(io.ComfyNode):
                 choice(
                     "text_encoder",
                     [NONE, *folders.model_files(_FOLDERS["text_encoder"])],
-                    "In place of the folder's own. SANA-WM's streaming release has none, and needs Gemma-2 2B.",
+                    "A file in models/text_encoders, in place of the folder's own. SANA-WM's streaming release has "
+                    "none, and needs Gemma-2 2B with its tokenizer.",
                 ),
             ],
             outputs=[KilnModel.Output(display_name="model")],

@@ -13,13 +13,24 @@ if TYPE_CHECKING:
     from ..core.train.trainable import Trainable
 
 
+def is_host_model(model: Any) -> bool:
+    """Whether it is a MODEL. Through the API, MagCache's output and any `*` output fit every socket."""
+    return hasattr(model, "model_options")
+
+
 def is_stock(model: Any) -> bool:
-    return not hasattr(model, "family")
+    """Refuses what is no KILN_MODEL."""
+    if hasattr(model, "family"):
+        return False
+    if hasattr(model, "low_noise"):
+        return True
+    given = "ComfyUI's own MODEL" if is_host_model(model) else f"a {type(model).__name__}"
+    raise KilnError(f"This node's model is {given}: connect Use Stock Model, Load Model or Load Model Folder.")
 
 
 def require_family(model: Any, instead: str) -> None:
     """For a node that runs our own forward. `instead` is what does the same for a stock model."""
-    if is_stock(model):
+    if is_host_model(model) or is_stock(model):
         raise KilnError(f"This node takes a model from Load Model (Framekiln): for ComfyUI's own, use {instead}.")
 
 

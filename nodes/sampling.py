@@ -22,6 +22,7 @@ from .common import (
 from .host import folders
 from .host.display import from_tensor, shown
 from .host.job import device_job
+from .host.live_preview import live_preview
 from .models import require_family
 
 
@@ -60,8 +61,11 @@ class Sampler(io.ComfyNode):
         with device_job(*MEDIA, *MODELS) as (device, bar):
             from ..core.sample.sampler import sample
 
+            show = live_preview(model, bar)
             with keeping_latent(request.seed):
-                result = sample(model, request, device, profiles=folders.profiles(), progress=bar)
+                result = sample(model, request, device, profiles=folders.profiles(), progress=bar, on_estimate=show)
+        if start_image is not None:
+            note_unused_pictures(start_image, result.report)
         report = printable(result.describe())
         return io.NodeOutput(result.pixels.flatten(0, 1), {"samples": result.latent}, report, ui=shown(report))
 
@@ -96,6 +100,14 @@ class DecodeLatent(io.ComfyNode):
         images = pixels.flatten(0, 1)
         text = printable("\n".join([f"{len(images)} images of {images.shape[2]}x{images.shape[1]}", *report.lines()]))
         return io.NodeOutput(images, text, ui=shown(text))
+
+
+def note_unused_pictures(start: Any, report: Report) -> None:
+    if len(start) > 1:
+        report.note(
+            f"Only the first of the {len(start)} start pictures was used: "
+            "for a clip from each, pass them through Rebatch Images with a batch size of 1."
+        )
 
 
 def keeping_latent(seed: int) -> AbstractContextManager[None]:

@@ -1,15 +1,16 @@
 """MagCache: the step cache, for our models and the host's."""
 
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..core.accel.step_cache.published import tables
-from ..core.settings.accel import TABLE_OWN, StepCacheSettings
+from ..core.settings.accel import CACHE_REPLACED, TABLE_OWN, StepCacheSettings
 from .common import CATEGORY, KilnModel, advanced_inputs, setting_inputs, take_settings
 from .host import folders
-from .models import require_family
+from .host.display import shown
+from .models import is_host_model, require_family
 
 
 class MagCache(io.ComfyNode):
@@ -40,9 +41,11 @@ class MagCache(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, **inputs: Any) -> io.NodeOutput:
         settings = StepCacheSettings(**take_settings(inputs, StepCacheSettings))
-        if is_dataclass(model) and not isinstance(model, type):
-            require_family(model, "this node on the MODEL itself")
-            return io.NodeOutput(replace(model, step_cache=settings))
-        from .host.step_cache import with_step_cache
+        if is_host_model(model):
+            from .host.step_cache import with_step_cache
 
-        return io.NodeOutput(with_step_cache(model, settings, cls.hidden.unique_id))
+            return io.NodeOutput(with_step_cache(model, settings, cls.hidden.unique_id))
+        require_family(model, "this node on the MODEL itself")
+        notes = [CACHE_REPLACED] if model.step_cache else []
+        report = "\n".join([*notes, "The sampler's report says how many steps were skipped."])
+        return io.NodeOutput(replace(model, step_cache=settings), ui=shown(report))

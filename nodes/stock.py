@@ -4,13 +4,14 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..core.errors import KilnError
 from ..core.report import printable
 from ..core.settings.dataset import DatasetOptions
 from .common import CATEGORY, NONE, KilnCache, KilnModel, advanced, advanced_inputs, choice, report_output
 from .dataset import named_cache
 from .host import folders, written
 from .host.display import shown
-from .models import stock_job
+from .models import is_host_model, stock_job
 from .runs import lora_file
 
 ONE_EXPERT = "Only one expert was trained: connect low_noise_model, or leave this output unused."
@@ -41,6 +42,8 @@ def take_stock_model(model: Any, clip: Any, vae: Any, inputs: dict[str, Any]) ->
         from .host.stock.model import StockModel
 
         vision, audio, low = (inputs.pop(name, None) for name in ("clip_vision", "audio_vae", "low_noise_model"))
+        if not is_host_model(model) or not (low is None or is_host_model(low)):
+            raise KilnError("This node takes ComfyUI's own MODEL: connect Load Diffusion Model or Load Checkpoint.")
         boundary, adapter = inputs.pop("expert_boundary", 0), lora_file(inputs.pop("training_adapter", NONE))
         stock = StockModel(model, clip, vae, vision, audio, low, boundary, adapter)
         stock.check()

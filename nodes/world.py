@@ -15,7 +15,7 @@ from .host import folders
 from .host.display import from_tensor, shown, to_tensor
 from .host.job import device_job, job
 from .models import require_family
-from .sampling import keeping_latent
+from .sampling import keeping_latent, note_unused_pictures
 
 KilnCamera = io.Custom("KILN_CAMERA")
 
@@ -24,8 +24,9 @@ class CameraPath(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         actions = (
-            "Keys held for a number of frames, with commas between. w and s walk, a and d step sideways, j and l turn, "
-            "i and k look up and down, none stands. 16 frames are a second."
+            "Keys held for a number of frames, with commas or new lines between. w and s walk, a and d step sideways, "
+            "j and l turn, i and k look up and down, none stands. 16 frames are a second, and streaming takes 24 at "
+            "a time."
         )
         pose_file = "Replaces the actions: camera-to-world matrices in a .npy or .json file under input or datasets."
         return io.Schema(
@@ -41,7 +42,7 @@ class CameraPath(io.ComfyNode):
             ],
             outputs=[
                 KilnCamera.Output(display_name="camera", tooltip="For World Sampler."),
-                io.Image.Output(display_name="plot", tooltip="The path from above, with the field of view."),
+                io.Image.Output(display_name="plot", tooltip="The path from above. What streaming leaves out is grey."),
             ],
         )
 
@@ -62,7 +63,8 @@ class CameraPath(io.ComfyNode):
             else:
                 path = camera.CameraPath.from_actions(actions, fov, **keyboard)
             picture = to_tensor([plot.plot(path)])
-        return io.NodeOutput(path, picture, ui=shown(f"{len(path)} frames, {len(path) / world.FPS:.1f} s", picture))
+        report = "\n".join([f"{len(path)} frames, {len(path) / world.FPS:.1f} s", *_describe_cuts(len(path))])
+        return io.NodeOutput(path, picture, ui=shown(report, picture))
 
 
 class WorldSampler(io.ComfyNode):
@@ -75,7 +77,9 @@ class WorldSampler(io.ComfyNode):
             description="Walks through a picture along a camera path, with SANA-WM. The video has 16 frames a second.",
             inputs=[
                 model_input(),
-                io.Image.Input("image", tooltip="The first frame. It is scaled to fill the video and cropped."),
+                io.Image.Input(
+                    "image", tooltip="The first frame. It is scaled to fill the video, and any crop is reported."
+                ),
                 KilnCamera.Input("camera", tooltip="From Camera Path. It sets the video's length."),
                 io.String.Input("prompt", multiline=True, tooltip="Describes the scene, not the camera's movement."),
                 setting_input(WorldRequest, "seed", control_after_generate=True),
@@ -98,8 +102,7 @@ class WorldSampler(io.ComfyNode):
             plan = plan_walk(model, request, from_tensor(image), camera, device)
             video = _empty_video(plan.workload.frames, plan.workload.settings)
             done = 0
-            if len(image) > 1:
-                plan.report.note(f"The walk starts from the first of the {len(image)} pictures.")
+            note_unused_pictures(image, plan.report)
 
             def take(frames: torch.Tensor) -> None:
                 nonlocal done
@@ -111,6 +114,18 @@ class WorldSampler(io.ComfyNode):
                 result = walk(plan, take, profiles=folders.profiles(), progress=bar)
         report = printable(result.describe())
         return io.NodeOutput(video, report, ui=shown(report))
+
+
+def _describe_cuts(poses: int) -> list[str]:
+    """The mode is not known here, so each one that would leave out the path's end is named."""
+    lines = []
+    for mode in world.MODES:
+        settings = world.WorldSettings(mode)
+        if left_out := settings.left_out(poses):
+            more = settings.period - left_out
+            outcome = f"leaves out the last {left_out}" if poses > settings.period else "needs more"
+            lines.append(f"The {mode} mode {outcome}: add {more} frames to get the whole path.")
+    return lines
 
 
 def _empty_video(frames: int, settings: world.WorldSettings) -> torch.Tensor:

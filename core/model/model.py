@@ -21,6 +21,7 @@ from ..settings.dataset import MediaSpec
 from ..settings.model import Defaults
 from ..weights.lora import Lora, Site, flat, index_sites, read_lora
 from ..weights.spec import NetworkSpec
+from ..wording import advice
 from .base import Family, Loaded
 from .component import Component
 from .placement import DevicePlacement, device_for
@@ -53,10 +54,8 @@ class Model:
     def spec(self, role: str) -> NetworkSpec:
         if role not in self.components:
             part = self.family.parts[role]
-            raise KilnError(
-                f"This job needs the {part.title}, which {self.name} was loaded without: choose it as {role} "
-                f"in Load Model, or pass --{role.replace('_', '-')}."
-            )
+            remedy = advice(nodes=f"choose it as {role} in Load Model", command=f"pass --{role.replace('_', '-')}")
+            raise KilnError(f"This job needs the {part.title}, which {self.name} was loaded without: {remedy}.")
         return self.components[role].spec
 
     def check(self, roles: Sequence[str]) -> None:

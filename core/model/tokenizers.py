@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import KilnError
 from ..files import read_bytes
+from ..wording import advice
 
 _FILES = ("tokenizer.json", "vocab.json", "merges.txt", "spiece.model", "tokenizer_config.json")
 
@@ -24,11 +25,13 @@ class TokenizerFolder:
         for folder in (parent / name for parent in self.parents for name in self.names):
             if any((folder / file).is_file() for file in _FILES[:-1]):
                 return folder
-        searched = f" in {' or '.join(map(str, self.parents))}" if self.parents else ""
-        raise KilnError(
-            f"No tokenizer folder named {' or '.join(self.names)} was found{searched}: pass --tokenizers with your "
-            "ComfyUI folder, or with a folder that holds it."
+        searched = f" in {' or '.join(map(str, dict.fromkeys(self.parents)))}" if self.parents else ""
+        remedy = advice(
+            nodes=f"put the text encoder's tokenizer.json and tokenizer_config.json in models/text_encoders/"
+            f"{self.names[-1]}",
+            command="pass --tokenizers with your ComfyUI folder, or with a folder that holds it",
         )
+        raise KilnError(f"No tokenizer folder named {' or '.join(self.names)} was found{searched}: {remedy}.")
 
     @cached_property
     def digest(self) -> str:

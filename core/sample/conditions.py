@@ -11,6 +11,7 @@ from ..model.model import Model
 from ..model.prompts import encode_texts
 from ..progress import Progress
 from ..report import Report
+from ..settings.framing import describe_crop
 from ..settings.request import Request
 
 
@@ -33,7 +34,10 @@ def encode_conditions(
     start = {}
     if request.start_image is not None:
         assert request.width and request.height
-        frame = torch.from_numpy(np.array(fit(request.start_image, (request.width, request.height))))
+        size = request.width, request.height
+        if crop := describe_crop(request.start_image.size, size, model.media.size_step):
+            report.note(crop)
+        frame = torch.from_numpy(np.array(fit(request.start_image, size)))
         with model.use(model.family.start_roles, device, progress, precision=request.vae.precision) as loaded:
             start = vae.encode_start(model, loaded, vae.to_signed(frame[None]), request.vae, report)
     return [condition | start for condition in conditions]

@@ -1,7 +1,7 @@
 """From a request to pictures or clips."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,9 @@ from .guidance import branches, second_denoiser
 from .keeping import holding
 from .solvers import SOLVERS
 
+OnEstimate = Callable[[Tensor], None]
+"""Given each step's estimate of the finished latent, in model space."""
+
 
 @dataclass(frozen=True)
 class Result:
@@ -47,7 +50,13 @@ class Result:
 
 @torch.no_grad()
 def sample(
-    model: Model, request: Request, device: torch.device, *, profiles: Path | None = None, progress: Progress = silent
+    model: Model,
+    request: Request,
+    device: torch.device,
+    *,
+    profiles: Path | None = None,
+    progress: Progress = silent,
+    on_estimate: OnEstimate | None = None,
 ) -> Result:
     """`profiles` is the folder of step-cache profiles. Without one, nothing is looked up or saved.
 
@@ -58,6 +67,9 @@ def sample(
     report = Report()
     assert request.frames and request.height and request.width and request.steps and request.shift
     _check(model, request)
+    report.engaged["settings"] = _describe(request)
+    if request.negative and request.cfg == 1:
+        report.not_engaged["negative"] = "at CFG 1 there is no guidance"
     shape = family.latent_shape(model.spec("vae"), request.frames, request.height, request.width)
     sigmas = schedule.sigmas(request.steps, request.shift)
     file = profile_file(model, profiles) if profiles and model.step_cache else None
@@ -85,7 +97,7 @@ def sample(
         report_loras(model.loras, report)
         began = time.perf_counter()
         latent = denoise(
-            family.denoiser(loaded, report), conditions, noise.to(device), request, cache, progress, second
+            family.denoiser(loaded, report), conditions, noise.to(device), request, cache, progress, second, on_estimate
         ).cpu()
         seconds = time.perf_counter() - began
     if not latent.isfinite().all():
@@ -112,6 +124,7 @@ def denoise(
     cache: StepCacheRun,
     progress: Progress = silent,
     second: Denoiser | None = None,
+    on_estimate: OnEstimate | None = None,
 ) -> Tensor:
     """`second` takes the negative prompt, at the same time."""
     with branches(denoiser, second, conditions, cache) as compute:
@@ -121,9 +134,17 @@ def denoise(
             wanted, *unwanted = cache.velocities(step, "prompts", x, partial(compute, x, step))
             guided = unwanted[0] + (wanted - unwanted[0]) * (request.cfg or 0) if unwanted else wanted
             cache.observe(step, x, guided)
+            if on_estimate:
+                on_estimate(x - cache.sigmas[step] * guided)
             return guided
 
         return SOLVERS[request.solver](velocity, noise, cache.sigmas)
+
+
+def _describe(request: Request) -> str:
+    """What was left to the model has its value by now."""
+    length = f", {request.frames} frames" if request.frames != 1 else ""
+    return f"{request.width}x{request.height}{length}, CFG {request.cfg:g}, shift {request.shift:g}"
 
 
 def _check(model: Model, request: Request) -> None:

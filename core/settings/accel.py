@@ -9,6 +9,7 @@ from .declaring import check, setting
 METHODS = ("forecast", "magcache")
 PRESETS = ("quality", "balanced", "fast")
 TABLE_OWN = "calibrated"
+CACHE_REPLACED = "An earlier MagCache node on this model was replaced, as step caches don't stack."
 _BY_PRESET = {"unset": "the preset's", "blank": -1}
 
 

@@ -7,6 +7,7 @@ from ..errors import KilnError
 from ..limits import MAX_SEED, within
 from .dataset import MediaSpec
 from .declaring import check, setting
+from .framing import shaped_like
 from .model import Defaults, VaeOptions
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ SIZE_STEP = 16
 MAX_SIDE = 8192
 MAX_FRAMES = 4097
 MAX_PROMPT = 20_000
+_OWN_SIDE = "the model's own, or what gives a start image's shape"
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Request:
     prompt: str
     negative: str = setting("", "Not used at CFG 1.")
     seed: int = setting(0, "Gives the noise that it gives KSampler.", 0, MAX_SEED)
-    width: int | None = setting(None, "In pixels.", SIZE_STEP, MAX_SIDE, step=SIZE_STEP)
-    height: int | None = setting(None, "In pixels.", SIZE_STEP, MAX_SIDE, step=SIZE_STEP)
+    width: int | None = setting(None, "In pixels.", SIZE_STEP, MAX_SIDE, step=SIZE_STEP, unset=_OWN_SIDE)
+    height: int | None = setting(None, "In pixels.", SIZE_STEP, MAX_SIDE, step=SIZE_STEP, unset=_OWN_SIDE)
     frames: int | None = setting(None, "A clip's length, 4n+1.", 1, MAX_FRAMES)
     steps: int | None = setting(None, "Sampling steps.", 1, 1000)
     cfg: float | None = setting(None, "Guidance scale: 1 for a CFG-distilled model.", 0, 100, step=0.1)
@@ -58,4 +60,9 @@ class Request:
 
     def filled(self, defaults: Defaults) -> "Request":
         names = ("width", "height", "frames", "steps", "cfg", "shift")
-        return replace(self, **{name: getattr(defaults, name) for name in names if getattr(self, name) is None})
+        values = {name: getattr(defaults, name) for name in names if getattr(self, name) is None}
+        if self.start_image is not None:
+            area = defaults.width * defaults.height
+            size = shaped_like(self.start_image.size, area, SIZE_STEP, self.width, self.height)
+            values["width"], values["height"] = (min(side, MAX_SIDE) for side in size)
+        return replace(self, **values)

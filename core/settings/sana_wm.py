@@ -99,7 +99,11 @@ class WorldSettings:
                 "make the path longer."
             )
         frames = min(poses, self.frames or poses)
-        return frames - (frames - 1) % self.period
+        return frames - self.left_out(frames)
+
+    def left_out(self, frames: int) -> int:
+        """How many at the end of so many frames do not fill a period."""
+        return (frames - 1) % self.period
 
     @property
     def period(self) -> int:

@@ -15,7 +15,10 @@ from ..families.sana_wm.start import check_picture
 from ..model.model import Model
 from ..report import Report
 from ..sample.guidance import CFG_PARALLEL
+from ..settings.framing import describe_crop
+from ..settings.sana_wm import CELL
 from ..settings.world import WorldRequest
+from ..wording import advice
 from .memory import WorldWorkload, fitted
 
 
@@ -44,6 +47,8 @@ def plan_walk(
     workload = WorldWorkload(settings, settings.length(len(camera)), request.refine, tile)
     report = Report()
     check_picture(picture, settings)
+    if crop := describe_crop(picture.size, (settings.width, settings.height), CELL):
+        report.note(crop)
     model, workload = fitted(_complete(model, request.refine), workload, device, report)
     _report_model(model, workload, report)
     _report_unused(model, request, workload, report)
@@ -56,7 +61,12 @@ def _complete(model: Model, refine: bool) -> Model:
         if role not in model.components:
             part = model.family.parts[role]
             flag = f"--{role.replace('_', '-')}"
-            other = f"pass {flag} or turn refine off" if role in REFINER_ROLES else f"give its file as {role} or {flag}"
+            if role in REFINER_ROLES:
+                other = advice(nodes="turn refine off", command=f"pass {flag}, or leave --refine out")
+            elif role == "text_encoder":
+                other = advice(nodes="choose its file as the loader's text_encoder", command=f"pass {flag}")
+            else:
+                other = advice(nodes=f"choose its file as {role} in Load Model", command=f"pass {flag}")
             raise KilnError(
                 f"{model.name} was loaded without the {part.title}: put it in the model's folder as "
                 f"{STREAMING_HOMES[role]} or {part.subfolder}, or {other}."

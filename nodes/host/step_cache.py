@@ -15,7 +15,7 @@ from ...core.accel.step_cache.profiles import ProfileFile
 from ...core.accel.step_cache.run import StepCacheRun
 from ...core.errors import KilnError
 from ...core.report import Report
-from ...core.settings.accel import StepCacheSettings
+from ...core.settings.accel import CACHE_REPLACED, StepCacheSettings
 from . import block_stack, folders, results
 from .identity import weights_identity
 
@@ -49,7 +49,7 @@ def _around_sampling(
     report = Report()
     sigmas = (args[3] if len(args) > 3 else kwargs["sigmas"]).tolist()
     if replaced:
-        report.note("An earlier MagCache node on this model was replaced, as step caches don't stack.")
+        report.note(CACHE_REPLACED)
     if unsupported_reason := _objection(settings, guider):
         report.not_engaged[settings.method] = unsupported_reason
         _tell(report, node_id)

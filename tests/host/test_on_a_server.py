@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
 import torch
@@ -298,6 +299,63 @@ def test_the_queue_after_a_calibration_skips_steps_with_the_same_seed(server):
     first, second = (server.run(graph)[sampler]["text"][0] for _ in range(2))
     assert "to calibrate" in first
     assert "forecast: computed 10 of 20" in second
+
+
+def test_a_node_whose_files_were_deleted_makes_them_again_and_is_otherwise_left_alone(server):
+    graph = {key: entry for key, entry in example("train_anima_tiny").items() if key in "123"}
+    edit(graph, "FramekilnBuildCache", cache_name="deleted")
+    graph["save"] = node("FramekilnSaveQuantized", model=["1", 0], format="int8", name="deleted")
+    graph |= {
+        "latent": put(server, "latent", {"samples": torch.ones(1, 4, 8, 8)}),
+        "text": put(server, "text", [[torch.ones(1, 2, 8), {}]]),
+        "pairs": node("FramekilnCacheFromGraph", latents=["latent", 0], conditioning=["text", 0], cache_name="pairs"),
+        "show": node("PreviewAny", source=["pairs", 1]),
+    }
+    first = server.run(graph)
+    file, caches = Path(first["save"]["file"][0]), server.base / "output/framekiln/cache"
+    assert server.fetch(f"/view?{urlencode(first['save']['files'][0])}") == file.read_bytes()
+    assert server.run(graph)["save"]["file"] == [str(file)], "a rerun would write a second file"
+
+    file.unlink()
+    for name in ("deleted", "pairs"):
+        shutil.rmtree(caches / name)
+    again = server.run(graph)
+    assert "latents: 18 encoded" in again["3"]["text"][0]
+    assert file.is_file() and any((caches / "deleted/latents").iterdir()) and any((caches / "pairs/latents").iterdir())
+
+
+def test_a_model_of_the_wrong_kind_is_refused_in_a_sentence_by_every_node(server):
+    """MagCache's output fits any socket, as only the page checks a MatchType."""
+    schemas = {name: schema for name, schema in server.call("/object_info").items() if name.startswith("Framekiln")}
+    graph = {key: entry for key, entry in example("train_anima_tiny").items() if key in "123"} | {
+        "stock": node("FramekilnTinyStock"),
+        "image": node("EmptyImage", width=64, height=64, batch_size=1, color=0),
+        "latent": node("EmptyLatentImage", width=64, height=64, batch_size=1),
+        "camera": node("FramekilnCameraPath", actions="w-24", fov=70),
+    }
+    links = {"KILN_DATASET": ["2", 0], "KILN_CACHE": ["3", 0], "CLIP": ["stock", 1], "VAE": ["stock", 2]}
+    links |= {"IMAGE": ["image", 0], "LATENT": ["latent", 0], "KILN_CAMERA": ["camera", 0]}
+    wrong = {"KILN_MODEL": ["stock", 0], "MODEL": ["1", 0]}
+    (lora := server.base / "output/loras/listed.safetensors").parent.mkdir(exist_ok=True)
+    lora.touch()
+    tried = []
+    for name in schemas:
+        inputs = server.call(f"/object_info/{name}")[name]["input"]
+        kind, _ = (inputs["required"] | inputs.get("optional", {})).get("model", (None, None))
+        if kind not in wrong:
+            continue
+        values = {
+            key: links.get(kind) or details.get("default", next(iter(details.get("options", ())), ""))
+            for key, (kind, details) in inputs["required"].items()
+        }
+        graph["wrong"] = node("FramekilnMagCache", model=wrong[kind], method="forecast", preset="fast", budget=0)
+        graph["last"] = node(name, **values | {"model": ["wrong", 0]})
+        graph["show"] = node("PreviewAny", source=["last", 0])
+        with pytest.raises(Failure, match=r"^This node('s model is| takes) .*(connect|use) "):
+            server.run(graph)
+        tried.append(name)
+    lora.unlink()
+    assert {"FramekilnSampler", "FramekilnDataset", "FramekilnTrainLora", "FramekilnLoraFromFolder"} <= set(tried)
 
 
 def test_check_cache_shows_its_sheet(server):

@@ -182,3 +182,36 @@ def test_bad_requests_are_refused_before_anything_loads(settings, message):
     with pytest.raises(KilnError, match=message):
         sample(model, Request("", **settings), CPU)
     assert not any(component.loaded for component in model.components.values())
+
+
+@pytest.mark.parametrize(
+    ("picture", "given", "size"),
+    [
+        ((1080, 1920), {}, (720, 1280)),
+        ((1920, 1080), {}, (1280, 720)),
+        ((500, 500), {}, (960, 960)),
+        ((1080, 1920), {"width": 288}, (288, 512)),
+        ((1080, 1920), {"height": 512}, (288, 512)),
+        ((1080, 1920), {"width": 640, "height": 320}, (640, 320)),
+        ((5000, 1), {}, (1920, 480)),
+    ],
+)
+def test_sides_that_are_left_open_follow_the_start_picture(hunyuan, picture, given, size):
+    defaults = replace(hunyuan.defaults, width=1280, height=720)
+    request = Request("", start_image=Image.new("RGB", picture), **given).filled(defaults)
+    assert (request.width, request.height) == size
+
+
+def test_a_portrait_start_picture_stays_whole_or_its_crop_is_reported(hunyuan):
+    request = Request("a red circle", steps=1, cfg=1, frames=1, start_image=Image.new("RGB", (90, 150)))
+    whole = sample(hunyuan, request, CPU)
+    assert whole.pixels.shape[2:4] == (80, 48) and "48x80" in whole.describe() and "crop" not in whole.describe()
+    cropped = sample(hunyuan, replace(request, width=80, height=48), CPU).describe()
+    assert "cut 64% of it off the top and bottom: a size of 48x80 would keep its shape" in cropped
+
+
+def test_each_step_gives_an_estimate_and_the_last_is_the_result(anima):
+    estimates = []
+    result = sample(anima, Request("a red circle", steps=3), CPU, on_estimate=estimates.append)
+    assert len(estimates) == 3
+    torch.testing.assert_close(anima.to_raw(estimates[-1]), result.latent)

@@ -34,11 +34,28 @@ def test_speed_and_turn():
 
 
 @pytest.mark.parametrize(
+    "text", ["w-10,l-4,", "w-10\nl-4\n", "w-10 \r\n\r\nl-4 ", "w-10,\nl-4,\n", "w-10\n, l-4，", "w-\n10,l-4"]
+)
+def test_actions_may_stand_one_to_a_line_and_end_in_a_comma(text):
+    assert torch.equal(CameraPath.from_actions(text).poses, CameraPath.from_actions("w-10,l-4").poses)
+
+
+def test_the_plot_colours_only_what_streaming_makes():
+    def right_half(text):
+        pixels = np.asarray(plot(CameraPath.from_actions(text)))[80:400, 330:].astype(int)
+        return np.ptp(pixels, axis=-1).max() > 60, pixels.max() > 100
+
+    assert right_half("w-24,d-24") == (True, True)
+    assert right_half("w-24,d-23") == (False, True), "the step to the right is drawn, but in grey"
+
+
+@pytest.mark.parametrize(
     ("text", "position", "cause"),
     [
         ("w-10, wx-4", 8, "unknown key 'x'"),
         ("w-10,,d-2", 6, "no keys"),
-        ("w-10,", 6, "no keys"),
+        (",w-10", 1, "no keys"),
+        ("w-10\nd-4 s-2", 10, "stray 's'"),
         ("-3", 1, "no keys"),
         ("w-10,d4", 7, "dash"),
         ("w-0", 3, "number of frames"),

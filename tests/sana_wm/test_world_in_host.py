@@ -35,6 +35,14 @@ def frames_of(server, graph):
     return torch.load(server.base / "output/world.pt", weights_only=True)
 
 
+def advice_without_flags(server, graph):
+    with pytest.raises(Failure) as raised:
+        server.run(graph)
+    sentence = str(raised.value).splitlines()[0]
+    assert " --" not in sentence
+    return sentence
+
+
 @pytest.fixture
 def messages(server):
     socket = websocket.create_connection(f"ws://127.0.0.1:{server.port}/ws?clientId=world", 240, http_no_proxy=["*"])
@@ -121,14 +129,15 @@ def test_the_real_model_s_example_runs_on_a_tiny_release_of_its_name(server, tmp
     folder = tiny_sana.streaming_folder(models / "diffusers" / loader["folder"], text_encoder=False)
     Image.new("RGB", (96, 64), "teal").save(server.base / "input" / graph[find(graph, "LoadImage")]["inputs"]["image"])
     graph[find(graph, SAMPLER)]["inputs"] |= {"width": 96, "height": 64, "frames": 25}
-    with pytest.raises(Failure, match="without the Gemma-2"):
-        server.run(graph)
+    assert "without the Gemma-2" in advice_without_flags(server, graph)
     assert (folder / CONVERTED).is_file()
 
     gemma = tiny_sana.single_files(tmp_path)["text_encoder"]
-    shutil.copytree(tmp_path / "gemma2_tokenizer", models / "text_encoders/gemma2_tokenizer")
+    (models / "text_encoders").mkdir(exist_ok=True)
     shutil.copy(gemma, models / "text_encoders")
     loader["text_encoder"] = gemma.name
+    assert "in models/text_encoders/gemma2_tokenizer" in advice_without_flags(server, graph)
+    shutil.copytree(tmp_path / "gemma2_tokenizer", models / "text_encoders/gemma2_tokenizer")
     assert frames_of(server, graph).shape == (25, 64, 96, 3)
 
 
@@ -137,7 +146,6 @@ def test_a_refiner_that_is_downloaded_later_is_noticed(server, sana_streaming):
     shutil.rmtree(late := folder / "refiner_diffusers/transformer")
     changes = {LOADER: {"folder": folder.name}, CAMERA: {"actions": "w-24"}}
     graph = tiny(**changes, **{SAMPLER: {"refine": True, "width": 64, "height": 64}})
-    with pytest.raises(Failure, match="without the SANA-WM refiner"):
-        server.run(graph)
+    assert "without the SANA-WM refiner" in advice_without_flags(server, graph)
     shutil.copytree(sana_streaming / "refiner_diffusers/transformer", late)
     assert "refiner: 3 steps" in server.run(graph)[find(graph, SAMPLER)]["text"][0]

@@ -150,7 +150,10 @@ class StepCacheRun:
         """After a run that completed: save what it taught, and report."""
         self.release()
         if self.plan:
-            outcome = f"computed {self.computed_steps} of {len(self.sigmas) - 1} steps"
+            partly = len(self._skipped & self._computed)
+            outcome = f"computed {self.computed_steps - partly} of {len(self.sigmas) - 1} steps"
+            if partly:
+                outcome += f" in full, and skipped some of the model's calls in {partly}"
             self.report.engaged[self.method] = f"{outcome} ({self.plan.description}; approximate)"
         elif self.recorder and self._file:
             self.report.not_engaged[self.method] = f"this run computed every step to calibrate; {self._save()}"

@@ -137,6 +137,8 @@ def test_two_call_samplers_calibrate_and_run_their_extra_calls_in_full(method, s
     assert torch.equal(ksample(cached, sampler=sampler), expected)
     ours, runs = block_runs(cached, sampler=sampler)
     assert 12 < runs < all_runs and why in said() and error(ours, expected) < 0.25
+    assert "12 of 12" not in said()
+    assert ("skipped some of the model's calls" in said()) == (sampler == "heun")
 
 
 @pytest.mark.parametrize("sampler", ["euler_ancestral", "er_sde"])

@@ -15,7 +15,8 @@ MAX_CHARACTERS = 100_000
 
 _KEYS = "wasdijkl"
 _STEEPEST = math.radians(85)
-_ACTION = re.compile(r"\s*(?P<keys>[^-\s\d]*)\s*(?P<dash>-?)\s*(?P<count>[0-9]*)\s*")
+_ACTION = re.compile(r"\s*(?P<keys>[^-,，\s\d]*)\s*(?P<dash>-?)\s*(?P<count>[0-9]*)[^\S\r\n]*")
+_SEPARATOR = re.compile(r"\s*[,，]\s*|[\r\n]\s*|\Z")
 
 
 def poses_from_actions(text: str, camera: CameraSettings) -> Tensor:
@@ -55,16 +56,21 @@ def _parse(text: str) -> Iterator[tuple[str, int]]:
     if not text.strip():
         raise KilnError("The action string is empty: give keys and a number of frames, such as w-48,lw-24.")
     frames = 1
-    for piece in re.finditer("(?:^|(?<=[,，]))[^,，]*", text):
-        action = _ACTION.match(text, piece.start(), piece.end())
+    position = 0
+    while position < len(text):
+        action = _ACTION.match(text, position)
         assert action, "every part of the pattern is optional"
-        held, count = _checked(action, piece.end())
+        held, count = _checked(action)
+        if not (separator := _SEPARATOR.match(text, action.end())):
+            remedy = "give whole numbers of frames, with commas or new lines between actions"
+            raise _mistake(text, action.end(), f"has a stray {text[action.end()]!r}", remedy)
+        position = separator.end()
         if (frames := frames + count) > MAX_FRAMES:
             raise _mistake(text, action.start("count"), f"takes the path past {MAX_FRAMES:,} frames", "shorten it")
         yield held, count
 
 
-def _checked(action: re.Match[str], end: int) -> tuple[str, int]:
+def _checked(action: re.Match[str]) -> tuple[str, int]:
     text = action.string
     held = "" if action["keys"].lower() == "none" else action["keys"]
     if not action["keys"]:
@@ -76,9 +82,6 @@ def _checked(action: re.Match[str], end: int) -> tuple[str, int]:
         raise _mistake(text, action.end("keys"), "lacks a dash", "write keys, a dash and frames, such as w-24")
     if not (digits := action["count"].lstrip("0")):
         raise _mistake(text, action.start("count"), "needs a number of frames", "give a whole number from 1 up")
-    if action.end() < end:
-        remedy = "give whole numbers of frames, with commas between actions"
-        raise _mistake(text, action.end(), f"has a stray {text[action.end()]!r}", remedy)
     return held.lower(), int(digits[:9])  # Any longer is far past the limit, and may be too long for int().
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from ....settings.sana_wm import FPS
+from ....settings.sana_wm import FPS, WorldSettings
 from .path import CameraPath
 
 _SIDE = 512
@@ -15,13 +15,17 @@ _GRID = (44, 47, 55)
 _TEXT = (205, 208, 215)
 _EARLY = (80, 170, 255)
 _LATE = (255, 150, 60)
+_LEFT_OUT = (110, 113, 120)
 _VIEWS = 12
 
 Point = tuple[float, float]
 
 
 def plot(path: CameraPath) -> Image.Image:
-    """The first camera looks up the page. Wedges show the field of view, and colour runs from start to end."""
+    """The first camera looks up the page. Wedges show the field of view, and colour runs from start to end.
+
+    What the streaming mode leaves out is grey.
+    """
     side = _SIDE * _SMOOTHING
     poses = path.relative().double()
     places = poses[:, [0, 2], 3]
@@ -36,16 +40,17 @@ def plot(path: CameraPath) -> Image.Image:
     font = ImageFont.load_default(side // 36)
     square = _round_number(extent / 4)
     _grid(draw, points[0], square * scale, side)
-    last = max(1, len(points) - 1)
+    left_out = WorldSettings("streaming").left_out(len(points))
+    last = len(points) - 1 - left_out
     for index in sorted({round(view * (len(points) - 1) / _VIEWS) for view in range(_VIEWS + 1)}):
         heading = math.degrees(math.atan2(-poses[index, 2, 2], poses[index, 0, 2]))
-        colour = _colour(index / last)
+        colour = _colour(index, last)
         box = _around(points[index], side / 15)
         draw.pieslice(box, heading - path.fov / 2, heading + path.fov / 2, (*colour, 45), (*colour, 150), _SMOOTHING)
     for index in range(1, len(points)):
-        draw.line(points[index - 1 : index + 1], _colour(index / last), 3 * _SMOOTHING)
+        draw.line(points[index - 1 : index + 1], _colour(index, last), 3 * _SMOOTHING)
     draw.ellipse(_around(points[0], side / 70), _EARLY)
-    draw.ellipse(_around(points[-1], side / 100), _LATE)
+    draw.ellipse(_around(points[last], side / 100), _LATE)
 
     margin = side // 40
     heights = -poses[:, 1, 3]
@@ -54,6 +59,8 @@ def plot(path: CameraPath) -> Image.Image:
     if heights.abs().max() > extent / 100:
         footer += f", height {float(heights.min()) + 0:.2g} to {float(heights.max()) + 0:.2g}"
     draw.text((margin, margin), caption, _TEXT, font)
+    if left_out:
+        draw.text((margin, 3 * margin), f"grey: the last {left_out}, which streaming leaves out", _TEXT, font)
     draw.text((margin, side - margin), footer, _TEXT, font, "ls")
     draw.text((side - 5 * margin, side - margin), "start", _EARLY, font, "rs")
     draw.text((side - margin, side - margin), "end", _LATE, font, "rs")
@@ -77,5 +84,8 @@ def _around(point: Point, radius: float) -> tuple[float, float, float, float]:
     return point[0] - radius, point[1] - radius, point[0] + radius, point[1] + radius
 
 
-def _colour(progress: float) -> tuple[int, ...]:
+def _colour(frame: int, last: int) -> tuple[int, ...]:
+    if frame > last:
+        return _LEFT_OUT
+    progress = frame / max(1, last)
     return tuple(round(early + (late - early) * progress) for early, late in zip(_EARLY, _LATE, strict=True))
