@@ -87,6 +87,13 @@ def dataset_fingerprint(source: str | None, reference_folders: str | None = "") 
         return str(error)
 
 
+def _defaults(options: DatasetOptions, spec: MediaSpec) -> dict[str, int]:
+    """What the model supplied. A config file has values of its own, for each of its folders."""
+    supplied = {} if options.resolutions.strip() else {"resolution": spec.resolution}
+    supplied["frames"] = spec.frames
+    return {name: value for name, value in supplied.items() if options.source.is_dir() and not getattr(options, name)}
+
+
 class Dataset(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -126,7 +133,8 @@ class Dataset(io.ComfyNode):
             sheet, report = to_tensor([contact_sheet(dataset, progress=bar)]), describe(dataset) + note
         if model is None and options.resolution is None and not options.resolutions.strip():
             report += "\nNo model is connected, so this shows stand-in sizes; Build Cache uses the model's own."
-        return io.NodeOutput(dataset, sheet, printable(report), ui=shown(report, sheet))
+        defaults = _defaults(options, model.media) if model else {}
+        return io.NodeOutput(dataset, sheet, printable(report), ui=shown(report, sheet, defaults=[defaults]))
 
 
 class BuildCache(io.ComfyNode):

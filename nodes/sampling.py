@@ -67,7 +67,8 @@ class Sampler(io.ComfyNode):
         if start_image is not None:
             note_unused_pictures(start_image, result.report)
         report = printable(result.describe())
-        return io.NodeOutput(result.pixels.flatten(0, 1), {"samples": result.latent}, report, ui=shown(report))
+        ui = shown(report, defaults=[result.report.defaults])
+        return io.NodeOutput(result.pixels.flatten(0, 1), {"samples": result.latent}, report, ui=ui)
 
 
 class DecodeLatent(io.ComfyNode):
@@ -98,7 +99,7 @@ class DecodeLatent(io.ComfyNode):
 
             pixels = decode_all(model, from_raw(model, latent["samples"], "The latent"), options, device, report, bar)
         images = pixels.flatten(0, 1)
-        text = printable("\n".join([f"{len(images)} images of {images.shape[2]}x{images.shape[1]}", *report.lines()]))
+        text = printable(report.text(f"{len(images)} images of {images.shape[2]}x{images.shape[1]}"))
         return io.NodeOutput(images, text, ui=shown(text))
 
 

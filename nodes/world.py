@@ -113,7 +113,7 @@ class WorldSampler(io.ComfyNode):
             with keeping_latent(request.seed):
                 result = walk(plan, take, profiles=folders.profiles(), progress=bar)
         report = printable(result.describe())
-        return io.NodeOutput(video, report, ui=shown(report))
+        return io.NodeOutput(video, report, ui=shown(report, defaults=[result.report.defaults]))
 
 
 def _describe_cuts(poses: int) -> list[str]:

@@ -19,6 +19,7 @@ from ..model.base import Denoiser, Tensors
 from ..model.model import Model
 from ..progress import Progress, silent
 from ..report import Report
+from ..settings.declaring import filled_in
 from ..settings.request import Request
 from ..weights.lora import report_loras
 from .conditions import encode_conditions
@@ -44,8 +45,7 @@ class Result:
     report: Report
 
     def describe(self) -> str:
-        summary = f"{self.computed_steps} of {self.steps} steps computed in {self.seconds:.2f} s"
-        return "\n".join([summary, *self.report.lines()])
+        return self.report.text(f"{self.computed_steps} of {self.steps} steps computed in {self.seconds:.2f} s")
 
 
 @torch.no_grad()
@@ -62,12 +62,11 @@ def sample(
 
     If decoding fails, the error is an `UndecodedError`, which holds the latent.
     """
-    request = request.filled(model.defaults)
+    asked, request = request, request.filled(model.defaults)
     family = model.family
-    report = Report()
+    report = Report(defaults=filled_in(asked, request))
     assert request.frames and request.height and request.width and request.steps and request.shift
     _check(model, request)
-    report.engaged["settings"] = _describe(request)
     if request.negative and request.cfg == 1:
         report.not_engaged["negative"] = "at CFG 1 there is no guidance"
     shape = family.latent_shape(model.spec("vae"), request.frames, request.height, request.width)
@@ -139,12 +138,6 @@ def denoise(
             return guided
 
         return SOLVERS[request.solver](velocity, noise, cache.sigmas)
-
-
-def _describe(request: Request) -> str:
-    """What was left to the model has its value by now."""
-    length = f", {request.frames} frames" if request.frames != 1 else ""
-    return f"{request.width}x{request.height}{length}, CFG {request.cfg:g}, shift {request.shift:g}"
 
 
 def _check(model: Model, request: Request) -> None:

@@ -45,7 +45,7 @@ def plan_walk(
     settings = request.settings(model.defaults, likely_mode(model.spec("dit")))
     tile = model.defaults.vae_tile if request.vae_tile is None else request.vae_tile
     workload = WorldWorkload(settings, settings.length(len(camera)), request.refine, tile)
-    report = Report()
+    report = Report(defaults=_defaults(request, workload))
     check_picture(picture, settings)
     if crop := describe_crop(picture.size, (settings.width, settings.height), CELL):
         report.note(crop)
@@ -53,6 +53,15 @@ def plan_walk(
     _report_model(model, workload, report)
     _report_unused(model, request, workload, report)
     return WorldPlan(model, request, picture, camera, workload, device, report)
+
+
+def _defaults(request: WorldRequest, workload: WorldWorkload) -> dict[str, object]:
+    """Of the settings that this mode reads."""
+    settings = workload.settings
+    used: dict[str, object] = {"width": settings.width, "height": settings.height, "frames": workload.frames}
+    if not settings.streaming:
+        used |= {"steps": settings.steps, "cfg": settings.cfg, "shift": settings.shift}
+    return {name: value for name, value in used.items() if getattr(request, name) is None}
 
 
 def _complete(model: Model, refine: bool) -> Model:

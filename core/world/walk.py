@@ -41,7 +41,7 @@ class WorldResult:
             f"{self.frames} frames ({self.frames / FPS:.1f} s of video) in {self.seconds:.2f} s, "
             f"{self.computed_steps} of {self.steps} steps computed"
         )
-        return "\n".join([summary, *self.report.lines()])
+        return self.report.text(summary)
 
 
 @torch.no_grad()

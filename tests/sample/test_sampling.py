@@ -205,7 +205,11 @@ def test_sides_that_are_left_open_follow_the_start_picture(hunyuan, picture, giv
 def test_a_portrait_start_picture_stays_whole_or_its_crop_is_reported(hunyuan):
     request = Request("a red circle", steps=1, cfg=1, frames=1, start_image=Image.new("RGB", (90, 150)))
     whole = sample(hunyuan, request, CPU)
-    assert whole.pixels.shape[2:4] == (80, 48) and "48x80" in whole.describe() and "crop" not in whole.describe()
+    assert (
+        whole.pixels.shape[2:4] == (80, 48)
+        and "width 48, height 80" in whole.describe()
+        and "crop" not in whole.describe()
+    )
     cropped = sample(hunyuan, replace(request, width=80, height=48), CPU).describe()
     assert "cut 64% of it off the top and bottom: a size of 48x80 would keep its shape" in cropped
 
