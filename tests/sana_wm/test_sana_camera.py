@@ -155,7 +155,7 @@ def test_where_the_world_puts_its_origin_does_not_matter():
     torch.testing.assert_close(CameraPath(elsewhere @ TOUR.poses).relative(), TOUR.poses.float())
 
 
-@pytest.mark.parametrize(("text", "right", "up"), [("w-40", 0, 1), ("a-40", -1, 0), ("sd-40", 1, -1), ("none-3", 0, 0)])
+@pytest.mark.parametrize(("text", "right", "up"), [("w-48", 0, 1), ("a-48", -1, 0), ("sd-48", 1, -1), ("none-3", 0, 0)])
 def test_the_plot_puts_the_end_where_the_camera_went(text, right, up):
     pixels = np.array(plot(CameraPath.from_actions(text)))[:-40]
     rows, columns = np.nonzero((pixels == (255, 150, 60)).all(axis=2))

@@ -74,7 +74,8 @@ def test_the_bidirectional_mode_refines_tiles_and_takes_a_causal_vae(model, othe
     assert 0 < error(tiled, base) < 1 and "VAE tiles" in result.report.engaged
     frames, result = walked(model, picture, "w-40", mode="bidirectional", vae_tile=64, **options)
     assert len(frames) == 41 and "causal decode" in result.report.engaged and "VAE tiles" in result.report.not_engaged
-    assert "seems to be the streaming model" in result.report.notes[0]
+    assert "seems to be the streaming model" in result.describe()
+    assert "131x75 start picture was cropped to fill 96x64, which cut 14% of it off the left" in result.describe()
 
 
 @pytest.mark.parametrize("method", ["forecast", "magcache"])
@@ -164,7 +165,7 @@ def test_a_remembered_prompt_loads_no_text_encoder_and_a_cut_one_always_says_so(
     frames, _ = walked(fresh, picture, refine=True, progress=lambda stage, *_: stages.add(stage))
     assert torch.equal(frames, expected) and "Loading SANA-WM DiT" in stages and "Gemma" not in str(stages)
     for _ in range(2):
-        assert "too long" in walked(fresh, picture, prompt="on and " * 99)[1].report.notes[0]
+        assert "too long" in walked(fresh, picture, prompt="on and " * 99)[1].describe()
 
 
 def test_a_cancel_leaves_nothing_behind(model, picture, plain):
