@@ -75,7 +75,7 @@ def test_the_bidirectional_mode_refines_tiles_and_takes_a_causal_vae(model, othe
     frames, result = walked(model, picture, "w-40", mode="bidirectional", vae_tile=64, **options)
     assert len(frames) == 41 and "causal decode" in result.report.engaged and "VAE tiles" in result.report.not_engaged
     assert "seems to be the streaming model" in result.describe()
-    assert "131x75 start picture was cropped to fill 96x64, which cut 14% of it off the left" in result.describe()
+    assert "131x75 start picture was cropped to fill 160x64, which cut 30% of it off the top" in result.describe()
 
 
 @pytest.mark.parametrize("method", ["forecast", "magcache"])
