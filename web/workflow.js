@@ -21,7 +21,7 @@ export function executionIds(graph = app.rootGraph, prefix = "", found = new Map
 
 /** The host leaves an imported API graph without an id, and gives a second tab of one file the id of the first. */
 export function keepIdsApart() {
-  after(app, "clean", () => {
+  after(app.rootGraph, "clear", () => {
     if (app.rootGraph.id === NO_ID) app.rootGraph.id = LiteGraph.uuidv4();
   });
   const load = app.loadGraphData;

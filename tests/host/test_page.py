@@ -182,7 +182,6 @@ def test_each_node_shows_its_own_run_and_each_tab_its_own_reports(server, graph,
     linked = graph(run_name=["9", 0], steps=1) | {"9": node("PrimitiveString", value=f"linked {mode}")}
     ui.open(linked)
     elsewhere, panel = ui.tab, Panel(ui)
-    ui.page.evaluate("app.loadGraphData({ nodes: [], links: [] })")
     ui.open(twins)
     home = ui.tab
     assert home != elsewhere

@@ -47,6 +47,7 @@ class Page:
         """A workflow in the page's format or the API's. Returns the node types that the page does not know."""
         script = "w => app.loadGraphData(w)" if "nodes" in workflow else "w => app.loadApiJson(w, 'test')"
         self.page.evaluate(f"async w => {{ await ({script})(w); }}", workflow)
+        self.page.wait_for_function("app.extensionManager.workflow.activeWorkflow.activeState.id === app.rootGraph.id")
         kinds = (
             [entry["type"] for entry in workflow["nodes"]]
             if "nodes" in workflow
