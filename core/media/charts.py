@@ -14,6 +14,7 @@ from .parameters import PNG_KEY
 from .types import CHART_MARK, MARK, PICTURE_MARK
 
 _INK, _FAINT, _GAP = "#222222", "#e4e4e4", 8
+_MARK_COLOUR = "#8a3ab0"
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,14 @@ def labelled_rows(rows: Sequence[tuple[str, Sequence[Image.Image]]], height: int
     return _as_chart(sheet)
 
 
-def chart(title: str, x_label: str, series: Sequence[Series], size: tuple[int, int] = (640, 320)) -> Image.Image:
-    """Drawn at twice the size and reduced, which smooths the lines."""
+def chart(
+    title: str,
+    x_label: str,
+    series: Sequence[Series],
+    size: tuple[int, int] = (640, 320),
+    marks: Sequence[tuple[float, str]] = (),
+) -> Image.Image:
+    """Drawn at twice the size and reduced, which smooths the lines. `marks` are upright lines with a label."""
     image, font = Image.new("RGB", (2 * size[0], 2 * size[1]), "white"), ImageFont.load_default(24)
     pen = ImageDraw.Draw(image)
     left, top, right, bottom = 110, 90, image.width - 40, image.height - 80
@@ -78,6 +85,9 @@ def chart(title: str, x_label: str, series: Sequence[Series], size: tuple[int, i
     for y in ys:
         pen.line([place(xs[0], y), place(xs[-1], y)], _FAINT, 2)
         pen.text((left - 12, place(0, y)[1]), f"{y:g}", _INK, font, anchor="rm")
+    for x, label in marks:
+        pen.line([place(x, ys[0]), place(x, ys[-1])], _MARK_COLOUR, 3)
+        pen.text((place(x, 0)[0] - 8, top + 4), label, _MARK_COLOUR, font, anchor="rt")
     legend = float(left)
     for line in series:
         path = [place(*point) for point in line.points]

@@ -103,6 +103,25 @@ def test_photographs_to_lora_to_picture_twice_and_after_a_cancel(server, photogr
     assert np.array_equal(pictures(server, third), pictures(server, first))
 
 
+def test_a_change_forks_unless_told_to_continue_and_a_listed_checkpoint_is_forked_from(server):
+    def train(**settings):
+        graph = template(run_name="changed", preview_prompts="", save_every=1, blocks="0", **settings)
+        return server.run({name: graph[name] for name in (TINY, TRAIN)})[TRAIN]["text"][0]
+
+    train(steps=2)
+    assert "is kept, so this run is changed-2" in train(steps=1, rank=2)
+    assert "Continued from step 2." in train(steps=3, learning_rate=1e-5, on_change="continue")
+    with pytest.raises(Failure, match="cannot continue after a change of rank"):
+        train(steps=4, rank=3, on_change="continue")
+    checkpoint = str(Path("changed/checkpoints/step-000001.safetensors"))
+    assert "changed-3 goes on from step 1 of changed" in train(steps=2, fork_from=checkpoint)
+    old, new = (
+        [event["loss"] for event in run_of(server, name).events() if event["event"] == "step"]
+        for name in ("changed", "changed-3")
+    )
+    assert new == pytest.approx(old[:2], rel=1e-5), "step 2 sees the checkpoint's weights and the same batch"
+
+
 def test_the_preview_is_the_workflows_picture_and_the_model_samples_as_before(server):
     graph = template(run_name="previewed", steps=5, seed=1)
     graph[LATENT]["inputs"]["batch_size"] = 1

@@ -20,6 +20,7 @@ from framekiln.core.settings.train import TrainSettings
 from framekiln.core.train.loader import BatchLoader
 from framekiln.core.train.objective import training_loss
 from framekiln.core.train.run.folder import Run
+from framekiln.core.train.run.plot import loss_plot
 from framekiln.core.train.steering import Steering
 
 from .conftest import Cancelled
@@ -89,6 +90,8 @@ def test_a_run_continued_with_changes_equals_a_plain_loop_that_makes_them_at_tho
         (2, {"learning_rate": [0.01, 0.002]}, False),
         (4, {"weight_decay": [0.01, 0.5]}, True),
     ]
+    unmarked = [event for event in trained.run.events() if event["event"] != "change"]
+    assert loss_plot(trained.run.events()).tobytes() != loss_plot(unmarked).tobytes()
     assert trained.events[0] == trained.of("change")[1] and trained.events[0]["message"] in trained.report.notes
 
 

@@ -171,6 +171,24 @@ def test_two_ranks_continue_a_preserved_and_averaged_dora_as_one_would(kiln, sou
 
 
 @pytest.mark.slow
+def test_two_ranks_fork_and_continue_with_a_change_as_one_would(kiln, source, tmp_path, capsys, monkeypatch):
+    folder, settings = tmp_path / "ranks", {"accumulation": 2, "save_every": 1}
+    run = kiln.train("ranks/run", steps=2, **settings).run
+    shutil.copytree(run.folder, tmp_path / "alone/run")
+    monkeypatch.chdir(tmp_path / "alone")
+    for name, choice in (
+        ("run-2", "--fork-from=run/checkpoints/step-000001.safetensors"),
+        ("run", "--on-change=continue"),
+    ):
+        flags = arguments(source, 4, "--learning-rate", 0.001, choice)
+        with started(folder, *torchrun("--nproc-per-node", 2), kit.FRAMEKILN, *flags) as process:
+            assert json.loads(result(process, folder))["run"] == name
+        kit.command(capsys, *flags, "--accumulation", 2)
+        ranks, alone = (load_file(tmp_path / home / name / "lora.safetensors") for home in ("ranks", "alone"))
+        assert max((ranks[key] - alone[key]).abs().max() for key in alone) <= 1e-5
+
+
+@pytest.mark.slow
 def test_machines_without_a_shared_disk_continue_a_run_and_stop_together(kiln, source, tmp_path):
     """Each has a folder of its own. The run is begun by one process, and the second machine's cache then goes bad."""
     first, second = tmp_path / "first", tmp_path / "second"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from PIL import Image
 
 from ...media.charts import Series, chart, labelled_rows
-from .events import Event
+from .events import CHANGE, Event
 
 
 def loss_plot(events: Sequence[Event], size: tuple[int, int] = (640, 320)) -> Image.Image:
@@ -20,7 +20,9 @@ def loss_plot(events: Sequence[Event], size: tuple[int, int] = (640, 320)) -> Im
         Series(f"mean of {window}", smoothed, "#1f4fa3"),
         Series("validation", held_out, "#d9731a", dots=True),
     ]
-    return chart("Training loss", "step", series, size)
+    changes = [event for event in events if event.get("event") == CHANGE and event["step"]]
+    marks = {event["step"]: "fork" if event.get("how") == "fork" else "change" for event in changes}
+    return chart("Training loss", "step", series, size, list(marks.items()))
 
 
 def notice(text: str) -> Image.Image:

@@ -62,6 +62,10 @@ def test_each_expert_sees_only_its_own_range_and_is_alone_on_the_device(tmp_path
     )
     assert first.any() and second.any() and not torch.equal(first, second)
 
+    forks = train_experts(trainable(stock), brief(steps=13, preview_prompts=(), fork_from=runs[1].run.lora), one)
+    for fork, parent in zip(forks, runs, strict=True):
+        assert f"{parent.run.folder.name}-2 goes on from step 12 of {parent.run.folder.name}," in fork.report.notes[0]
+
 
 def test_swapped_experts_are_refused():
     with pytest.raises(KilnError, match="connect the high-noise expert to the first"):
