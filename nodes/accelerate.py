@@ -83,12 +83,11 @@ class SaveQuantized(io.ComfyNode):
         stem = name.strip().removesuffix(".safetensors") or f"{model.name}-{format}"
         with job(*MODELS) as bar:
             from ..core.files import unused_name
-            from ..core.model.export import describe_merge, save_quantized
+            from ..core.model.export import describe_saved, save_quantized, saved_line
 
             file = folders.named(folders.saved_models(), f"{stem}.safetensors", "name")
             file = unused_name(file.parent, file.stem, ".safetensors") if file.exists() else file
             layers = save_quantized(model, file, format, bar)
         written.remember(cls.hidden.unique_id, [file])
-        report = f"{file.name}: {layers} layers in {format}, {file.stat().st_size / 1e6:,.1f} MB"
-        report = "\n".join([report, *describe_merge(model).lines()])
+        report = describe_saved(model).text(f"{file.name}: {saved_line(model, file, layers, format)}")
         return io.NodeOutput(printable(report), ui=shown(report, file=[str(file)], files=folders.served([file])))

@@ -17,12 +17,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace, progress: Bars) -> CommandResult:
     model = options.with_loras(args, options.runnable_model(args))
-    from ..model.export import describe_merge, save_quantized
+    from ..model.export import describe_saved, save_quantized, saved_line
 
     file = args.out if args.out.suffix == ".safetensors" else args.out / f"{model.name}-{args.format}.safetensors"
     layers = save_quantized(model, file, args.format, progress)
     size = file.stat().st_size
-    merge = describe_merge(model)
-    fields = {"file": str(file), "format": args.format, "layers": layers, "bytes": size, **merge.as_json()}
-    lines = [f"{file}: {layers} layers in {args.format}, {size / 1e6:,.1f} MB", *merge.lines()]
-    return CommandResult("\n".join(lines), fields)
+    report = describe_saved(model)
+    fields = {"file": str(file), "format": args.format, "layers": layers, "bytes": size, **report.as_json()}
+    return CommandResult(report.text(f"{file}: {saved_line(model, file, layers, args.format)}"), fields)

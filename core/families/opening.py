@@ -1,13 +1,16 @@
 """From what the user names to a Model. Reads headers and configs, and weights only to convert them once."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from ..errors import KilnError
 from ..limits import one_of
 from ..model.base import Family, Part
 from ..model.component import Component
+from ..model.export import DEFAULTS
 from ..model.model import Model
 from ..progress import Progress, silent
 from ..settings.model import PRECISIONS, TINY_MODELS, Defaults
@@ -59,7 +62,7 @@ def open_model(
         path.resolve().name if folder else path.stem,
         {role: Component(spec) for role, spec in specs.items()},
         family.find_tokenizers(specs, parents),
-        _overridden(family.defaults(specs["dit"], folder), folder),
+        _defaults(family, specs["dit"], folder),
         precision,
     )
 
@@ -108,10 +111,21 @@ def _from_folder(folder: Path, conversions: Path | None, progress: Progress) -> 
     raise KilnError(f"{folder} holds a {kind}, but a diffusers folder of {_titles()} is needed here.")
 
 
-def _overridden(defaults: Defaults, folder: Path | None) -> Defaults:
-    if folder is None or not (file := folder / "framekiln.json").is_file():
-        return defaults
-    values = read_config(file).get("defaults", {})
+def _defaults(family: Family, dit: NetworkSpec, folder: Path | None) -> Defaults:
+    """A saved file carries its own, since its new name need not tell them."""
+    defaults = family.defaults(dit, folder)
+    if DEFAULTS in dit.checkpoint.metadata:
+        try:
+            stored = json.loads(dit.checkpoint.metadata[DEFAULTS])
+        except (ValueError, TypeError, RecursionError):
+            stored = None
+        defaults = _overridden(defaults, stored, dit.checkpoint.path)
+    if folder and (file := folder / "framekiln.json").is_file():
+        defaults = _overridden(defaults, read_config(file).get("defaults", {}), file)
+    return defaults
+
+
+def _overridden(defaults: Defaults, values: Any, file: Path) -> Defaults:
     known = {field.name: field.type for field in fields(Defaults) if field.type is not str}
     if not isinstance(values, dict) or not all(k in known and type(v) in (int, float) for k, v in values.items()):
         raise KilnError(f'"defaults" in {file} may hold only numbers for {", ".join(known)}: correct it.')

@@ -211,6 +211,10 @@ class Family(ABC):
         """The width that the denoiser needs of each tensor of encoder states."""
         return {}
 
+    def sizes_in_the_host(self, dit: NetworkSpec) -> dict[str, float]:
+        """The entries of the DiT's config that the host's loader assumes, and does not read from a file."""
+        return {}
+
     def require_training(self) -> None:
         """Raise if this family cannot be cached for or trained."""
         if not self.lora_layers:

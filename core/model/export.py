@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -12,8 +12,9 @@ from ..errors import KilnError
 from ..files import replacing, sweep_partials
 from ..limits import one_of
 from ..progress import Progress, silent
-from ..report import Report
-from ..settings.accel import SAVED_FORMATS
+from ..report import Report, printable
+from ..settings.accel import SAVED_FORMATS, AccelSettings
+from ..share.picking import name_of
 from ..weights.header import header_bytes
 from ..weights.lora import report_loras
 from ..weights.naming import WeightSlice
@@ -21,6 +22,9 @@ from ..weights.quantized import to_8_bits
 from ..weights.updates import merged, steps_of
 from .model import Model
 
+DEFAULTS = "framekiln.defaults"
+"""In a saved file's metadata: the numbers among the model's `Defaults`, as JSON."""
+_MERGED_FROM = "modelspec.merged_from"
 _FORMATS = {"fp8": ("float8_e4m3fn", torch.float8_e4m3fn), "int8": ("int8_tensorwise", torch.int8)}
 
 
@@ -50,7 +54,7 @@ def save_quantized(model: Model, path: Path, format: str, progress: Progress = s
     weights = _plan(model, name)
     entries = (entry for key, weight in weights.items() for entry in _entries(key, weight, dtype))
     with replacing(path) as partial, partial.open("wb") as file:
-        file.write(header_bytes(entries, {"format": "pt", "framekiln.format": "1"}))
+        file.write(header_bytes(entries, _metadata(model)))
         for done, (key, weight) in enumerate(weights.items()):
             progress("Quantizing", done, len(weights))
             for tensor in _tensors(model, key, weight, dtype):
@@ -58,18 +62,48 @@ def save_quantized(model: Model, path: Path, format: str, progress: Progress = s
     return sum(bool(weight.note) for weight in weights.values())
 
 
-def describe_merge(model: Model) -> Report:
-    """The LoRAs that a saved file holds, and what of them it cannot hold."""
+def _metadata(model: Model) -> dict[str, str]:
+    numbers = {name: value for name, value in asdict(model.defaults).items() if isinstance(value, int | float)}
+    metadata = {"format": "pt", "framekiln.format": "1", DEFAULTS: json.dumps(numbers)}
+    sources = str(model.spec("dit").checkpoint.metadata.get(_MERGED_FROM, ""))
+    if loras := _merged_loras(model):
+        sources = f"{sources or model.name}, {loras}"
+    return metadata | ({_MERGED_FROM: printable(sources)} if sources else {})
+
+
+def _merged_loras(model: Model) -> str:
+    roles = model.family.denoiser_roles
+    loras = (lora for lora in model.loras if any(update.role in roles for update in lora.updates))
+    return ", ".join(f"{name_of(lora.path)} at {lora.strength:g}" for lora in loras)
+
+
+def describe_saved(model: Model) -> Report:
+    """The LoRAs that a saved file holds, what of the model it cannot hold, and whether the host can open it."""
     report = Report()
     family = model.family
+    dit = model.spec("dit")
+    for name, assumed in family.sizes_in_the_host(dit).items():
+        if dit.settings[name] != assumed:
+            report.note(
+                f"ComfyUI's own loader will fail on this file or misread it, as it takes {name} to be {assumed} and "
+                f"{model.name} has {dit.settings[name]:g}: open it with Load Model (Framekiln)."
+            )
+            break
     report_loras(model.loras, report)
     for lora in model.loras:
         for role in sorted({update.role for update in lora.updates} - set(family.denoiser_roles)):
             report.note(
-                f"{lora.path.name} also changes the {family.parts[role].title}, which is not in the saved file: "
-                "that part of it is left out."
+                f"{name_of(lora.path)} also changes the {family.parts[role].title}, which is not in the saved file: "
+                "to keep that part, apply the LoRA in Load LoRA too, with a strength_model of 0."
             )
+    if model.step_cache or model.accel != AccelSettings():
+        report.note("The settings of Accelerate and MagCache are not stored in a file: apply them after loading it.")
     return report
+
+
+def saved_line(model: Model, file: Path, layers: int, format: str) -> str:
+    merged = f", with {loras} merged in" if (loras := _merged_loras(model)) else ""
+    return f"{layers} layers in {format}, {file.stat().st_size / 1e6:,.1f} MB{merged}"
 
 
 def _plan(model: Model, format: str) -> dict[str, _Weight]:

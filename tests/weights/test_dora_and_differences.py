@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from pathlib import Path
 
 import kit
 import lora_files
@@ -11,8 +12,10 @@ from accelerated import accelerated, error, lora_gradients, sampled
 from safetensors.torch import load_file
 
 from framekiln.core.accel import compile as tiers
+from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
-from framekiln.core.model.export import describe_merge, save_quantized
+from framekiln.core.model.export import describe_saved, save_quantized
+from framekiln.core.weights.checkpoint import Checkpoint
 from framekiln.core.weights.quantized import dense_weight, is_quantized
 
 MODELS = ["tiny-anima", "tiny-hunyuan15"]
@@ -117,5 +120,25 @@ def test_save_quantized_names_what_its_file_cannot_hold(tmp_path, capsys):
     file = kit.saved(tensors, tmp_path / "loras/both.safetensors")
     result = kit.command(capsys, "quantize", "--model", "tiny-anima", "--lora", file, "--out", tmp_path)
     assert result["engaged"] == {"LoRA loras/both.safetensors": "2 modules matched, strength 1 (weight difference)"}
-    assert len(result["notes"]) == 1 and "text encoder, which is not in the saved file" in result["notes"][0]
-    assert not describe_merge(tiny("tiny-anima")).lines()
+    unopenable, left_out = result["notes"]
+    assert "text encoder, which is not in the saved file" in left_out
+    assert "takes num_layers to be 10 and tiny-anima has 6" in unopenable
+    assert not describe_saved(tiny("tiny-hunyuan15")).lines()
+
+    again = kit.command(
+        capsys, "quantize", "--model", result["file"], "--lora", file, "--lora-strength", 0.5, "--out", tmp_path
+    )
+    listed = Checkpoint.open(Path(again["file"])).metadata["modelspec.merged_from"]
+    assert listed == "tiny-anima, both at 1, both at 0.5"
+
+
+def test_a_saved_file_keeps_its_defaults_under_any_name(tmp_path):
+    model = open_model(kit.saved(kit.hunyuan_tensors(), tmp_path / "hunyuanvideo1.5_720p_i2v_distilled.safetensors"))
+    for name in ("mine", "480p_t2v"):
+        save_quantized(model, file := tmp_path / f"{name}.safetensors", "int8")
+        defaults = open_model(file).defaults
+        assert defaults == model.defaults
+        assert (defaults.width, defaults.height, defaults.cfg, defaults.shift) == (1280, 720, 1, 7)
+    damaged = kit.saved(kit.hunyuan_tensors(), tmp_path / "damaged.safetensors", {"framekiln.defaults": "{"})
+    with pytest.raises(KilnError, match=r"damaged\.safetensors may hold only numbers"):
+        open_model(damaged)

@@ -39,6 +39,11 @@ class Anima(Family):
     lora_layers = r"transformer_blocks\.\d+\.(attn[12]\.to_(q|k|v|out\.0)|ff\.net\.(0\.proj|2))"
     lora_metadata = _METADATA
 
+    def sizes_in_the_host(self, dit: NetworkSpec) -> dict[str, float]:
+        width = dit.settings.num_attention_heads * dit.settings.attention_head_dim
+        blocks, heads = {2048: (28, 16), 5120: (36, 40)}.get(width, (10, 16))
+        return {"num_layers": blocks, "num_attention_heads": heads, "text_embed_dim": 1024, "adaln_lora_dim": 256}
+
     def defaults(self, dit: NetworkSpec, folder: Path | None) -> Defaults:
         return Defaults(
             resolution=1024,

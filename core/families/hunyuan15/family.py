@@ -47,6 +47,9 @@ class Hunyuan15(Family):
     )
     lora_metadata = _METADATA
 
+    def sizes_in_the_host(self, dit: NetworkSpec) -> dict[str, float]:
+        return {"attention_head_dim": 128, "mlp_ratio": 4, "num_refiner_layers": 2}
+
     def defaults(self, dit: NetworkSpec, folder: Path | None) -> Defaults:
         """No tensor tells a file's resolution or whether it is CFG-distilled, so its name or its folder has to."""
         name = _telling_name(folder or dit.checkpoint.path)
