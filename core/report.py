@@ -40,6 +40,13 @@ class Report:
         if sentence not in self.notes:
             self.notes.append(sentence)
 
+    def add(self, other: "Report") -> None:
+        """Of one more sample of the same job."""
+        self.engaged |= other.engaged
+        self.not_engaged |= other.not_engaged
+        for sentence in other.notes:
+            self.note(sentence)
+
     def summary(self, *outcome: str) -> list[str]:
         """What the user must know: faults, then the outcome, then the defaults."""
         unused = [f"{name}: not used, {why}" for name, why in self.not_engaged.items()]

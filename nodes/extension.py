@@ -4,6 +4,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from ..core.wording import address_node_users
 from .accelerate import Accelerate, SaveQuantized
+from .compare import Compare
 from .dataset import BuildCache, CheckCache, Dataset
 from .host.results import remembered
 from .loading import ApplyLora, LoadModel, LoadModelFolder
@@ -30,6 +31,7 @@ NODES = [
     ExportLora,
     MergeLoras,
     InspectLora,
+    Compare,
     ApplyLora,
     Accelerate,
     MagCache,

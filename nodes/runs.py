@@ -8,6 +8,7 @@ from comfy_api.latest import io
 
 from ..core.errors import KilnError
 from ..core.report import printable, with_details
+from ..core.settings.preview_lines import prompt_lines
 from ..core.settings.train import TrainSettings
 from . import changes
 from .common import NONE, advanced_inputs, choice, take_settings
@@ -72,8 +73,7 @@ def lora_and_preview_outputs() -> list[Any]:
 
 
 def take_train_settings(inputs: dict[str, Any]) -> TrainSettings:
-    lines = map(str.strip, inputs.pop("preview_prompts", "").splitlines())
-    prompts = tuple(line for line in lines if line and not line.startswith("# "))  # A comment in kohya's files.
+    prompts = prompt_lines(inputs.pop("preview_prompts", ""))
     start = lora_file(inputs.pop("start_from", NONE))
     files = {"start_from": start, "fork_from": changes.checkpoint_file(inputs.pop("fork_from", NONE))}
     inputs.setdefault("on_change", changes.ON_CHANGE)

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from ..errors import KilnError, explained
 from ..report import escaped, one_line
-from . import cache, calibrate, check, dataset, decode, demo, lora, quantize, sample, selftest, train, world
+from . import cache, calibrate, check, compare, dataset, decode, demo, lora, quantize, sample, selftest, train, world
 from .config import Config, Reading, actions_of
 from .display import Bars, CommandResult
 
@@ -21,6 +21,7 @@ COMMANDS = {
     "cache": cache,
     "check": check,
     "train": train,
+    "compare": compare,
     "sample": sample,
     "decode": decode,
     "lora": lora,

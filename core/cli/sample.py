@@ -65,8 +65,5 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
         lines += [result.describe(), *saved]
         files += saved
         totals = {name: total + getattr(result, name) for name, total in totals.items()}
-        report.engaged |= result.report.engaged
-        report.not_engaged |= result.report.not_engaged
-        for note in result.report.notes:
-            report.note(note)
+        report.add(result.report)
     return CommandResult("\n".join(lines), {"files": files, **totals, **report.as_json()})

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from ..errors import KilnError
 from ..media.charts import save_png
+from ..media.labels import Lettering
 from ..media.types import Size, suffix_of
 from ..paths import ANYWHERE
 from ..progress import Progress, silent
-from ..report import printable
 from ..threads import for_each
 from .notes import counted
 from .pixels import load_mask, open_picture, reference_items
@@ -34,8 +34,6 @@ _BRIGHT = (232, 234, 237)
 _DIM = (160, 165, 172)
 _MASKED = (200, 0, 200)
 
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
-
 
 def contact_sheet(dataset: Dataset, limit: int = 48, progress: Progress = silent) -> Image.Image:
     """Up to `limit` items with name, shape and caption, each after its references. What a mask takes out is tinted."""
@@ -45,11 +43,9 @@ def contact_sheet(dataset: Dataset, limit: int = 48, progress: Progress = silent
     sheet = Image.new(
         "RGB", (columns * span * _WIDTH + _GAP, math.ceil(len(items) / columns) * _HEIGHT + _HEADER), _BACKGROUND
     )
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    draw, letters = ImageDraw.Draw(sheet), Lettering(12)
     title = f"{len(items)} of {counted(len(dataset.items), 'item')}, as trained on"
-    if not all((item.path.name + item.caption).isascii() for item in items):
-        title += " (boxes are letters that this font lacks)"
-    draw.text((_GAP, _GAP - 2), title, _BRIGHT, font)
+    letters.draw(draw, (_GAP, _GAP - 2), [title], _BRIGHT)
 
     thumbnails: dict[int, list[Image.Image]] = {}
 
@@ -65,7 +61,8 @@ def contact_sheet(dataset: Dataset, limit: int = 48, progress: Progress = silent
         for image, lines in zip(thumbnails[index], _labels(item), strict=True):
             sheet.paste(image, (left + (_CELL - image.width) // 2, top + (_CELL - image.height) // 2))
             for row, text in enumerate(lines):
-                draw.text((left, top + _CELL + 4 + row * _LINE), _fitted(text, font), _DIM if row else _BRIGHT, font)
+                corner = left, top + _CELL + 4 + row * _LINE
+                letters.draw(draw, corner, letters.lines(text[:200], _CELL), _DIM if row else _BRIGHT)
             left += _WIDTH
     return sheet
 
@@ -128,13 +125,3 @@ def _details(item: Item) -> str:
         "reg" if item.regularisation else "",
     )
     return ", ".join(part for part in parts if part)
-
-
-def _fitted(text: str, font: Font) -> str:
-    """One line within a cell."""
-    line = printable(" ".join(text[:200].split()))[:64]
-    if font.getlength(line) <= _CELL:
-        return line
-    while font.getlength(f"{line}...") > _CELL:
-        line = line[:-1]
-    return f"{line}..."

@@ -33,8 +33,19 @@ def request_fields(request: Request) -> dict[str, object]:
 
 
 def lora_field(loras: Iterable[tuple[Path, float]]) -> str | None:
-    """Each with its strength, and with its folder, as every run's file has the same name. Never a whole path."""
-    return ", ".join(f"{file.absolute().parent.name}/{file.name}: {strength:g}" for file, strength in loras) or None
+    return ", ".join(f"{lora_name(file)}: {strength:g}" for file, strength in loras) or None
+
+
+def lora_name(file: Path) -> str:
+    """A run's files have its name in front, as every run's are called the same. No other folder is given away."""
+    run = run_holding(file)
+    return file.absolute().relative_to(run.parent).as_posix() if run else file.name
+
+
+def run_holding(file: Path) -> Path | None:
+    folder = file.absolute().parent
+    folder = folder.parent if folder.name == "checkpoints" else folder
+    return folder if (folder / "events.jsonl").exists() else None
 
 
 def _quoted(value: str) -> str:

@@ -64,6 +64,11 @@ class FamilyTrainable:
         return self.model.family.lora_metadata
 
     @property
+    def loras(self) -> list[tuple[Path, float]]:
+        """Those below the new one, for its previews to name."""
+        return [(lora.path, lora.strength) for lora in self.model.loras]
+
+    @property
     def encoders(self) -> FamilyEncoders:
         return FamilyEncoders(self.model, self.device, self.options)
 

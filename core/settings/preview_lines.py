@@ -42,3 +42,8 @@ class PreviewLine:
 
     def unused(self) -> list[str]:
         return [f"--{name}" for name, _ in self.options if name not in OPTIONS]
+
+
+def prompt_lines(text: str) -> tuple[str, ...]:
+    lines = map(str.strip, text.splitlines())
+    return tuple(line for line in lines if line and not line.startswith("# "))  # A comment in kohya's files.

@@ -17,7 +17,7 @@ from ..cache.pixels import given_pictures
 from ..errors import KilnError, explained
 from ..files import write_bytes
 from ..media.charts import save_png, to_image
-from ..media.parameters import parameters_text, request_fields
+from ..media.parameters import lora_field, parameters_text, request_fields
 from ..media.writer import write_mp4
 from ..progress import Progress
 from ..settings.request import Request
@@ -83,7 +83,13 @@ class Previews:
 
     def _parameters(self, number: int, run: Run, step: int) -> str:
         request = self._requests[number]
-        fields = request_fields(request) | {"Model": self._model.name, "Run": run.folder.name, "Training step": step}
+        own = run.checkpoint(step) if run.checkpoint(step).exists() else run.lora
+        loras = [*getattr(self._model, "loras", ()), (own, 1.0)]
+        fields = request_fields(request) | {
+            "Model": self._model.name,
+            "LoRAs": lora_field(loras if step else loras[:-1]),
+        }
+        fields |= {"Run": run.folder.name, "Training step": step}
         return parameters_text(request.prompt, request.negative, fields)
 
     @contextmanager

@@ -94,6 +94,10 @@ def profiles() -> Path:
     return Path(folder_paths.get_output_directory(), "framekiln", "profiles")
 
 
+def grids() -> Path:
+    return Path(folder_paths.get_output_directory(), "framekiln", "compare")
+
+
 def kept_latents() -> list[Path]:
     """The stock Load Latent lists what lies in the first. The second is for when that cannot be written."""
     return [Path(folder_paths.get_input_directory()), Path(folder_paths.get_output_directory(), "latents")]

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import torch
 
     from ...core.pipeline.training import Trained
+    from .stock.comparing import StockSubject
     from .stock.experts import Train
     from .stock.trainable import StockTrainable
 
@@ -68,6 +69,11 @@ class Library:
         for run in runs:
             run.report.engaged.update(self._report.engaged)
         return runs
+
+    def subject(self, model: "StockTrainable") -> "StockSubject":
+        from .stock.comparing import StockSubject
+
+        return StockSubject(model.encoders)
 
 
 def _start(folder: Path, device: "torch.device") -> None:

@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from framekiln.core.demo.judge import colour_of, is_ring
+from framekiln.core.media.grid import Grid
 from framekiln.core.train.run.folder import Run
 
 pytestmark = pytest.mark.host
@@ -250,3 +251,24 @@ def test_our_own_sampler_names_the_stock_one_for_a_stock_model(server):
     graph[find(graph, "FramekilnSampler")]["inputs"]["model"] = ["stock", 0]
     with pytest.raises(Failure, match="for ComfyUI's own, use KSampler"):
         server.run(graph)
+
+
+def test_a_grids_cells_are_what_the_stock_nodes_give_one_at_a_time(server):
+    """Compare gets the model that LoRA from Folder gives, finds the run by it, and takes its LoRA off the base."""
+    graph = template(run_name="compared", steps=2, save_every=1, learning_rate=0.02, preview_prompts="")
+    graph[LATENT]["inputs"]["batch_size"] = 1
+    graph[SAMPLER]["inputs"] |= {"steps": 2, "cfg": 2.0, "seed": 5, "sampler_name": "euler", "scheduler": "simple"}
+    graph["stock"] = node("FramekilnStockModel", **LOADED | {"model": [TRAIN, 0]})
+    asked = {"run_name": "", "prompts": graph[PROMPT]["inputs"]["text"], "strengths": "0.5", "seed": 5}
+    graph["compare"] = node("FramekilnCompare", model=["stock", 0], steps=2, cfg=2.0, **asked)
+    made = server.run(graph)
+    assert "1 by 3 cells" in made["compare"]["text"][0] and "every cell" not in made["compare"]["text"][0]
+    (grid,) = pictures(server, made, "compare")
+    (boxes,) = Grid("a", [["base model"], ["step 1"], ["step 2", "last"]], [("a", (64, 64))]).boxes
+
+    for step, (left, top, right, bottom) in enumerate(boxes):
+        file = str(Path("compared/checkpoints", f"step-{max(step, 1):06}.safetensors"))
+        graph["lora"] = node("LoraLoaderModelOnly", model=[TINY, 0], lora_name=file, strength_model=0.5)
+        graph[SAMPLER]["inputs"]["model"] = ["lora" if step else TINY, 0]
+        assert np.array_equal(grid[top:bottom, left:right], pictures(server, server.run(graph))[0])
+    assert len({grid[top:bottom, left:right].tobytes() for left, top, right, bottom in boxes}) == 3

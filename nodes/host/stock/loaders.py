@@ -21,6 +21,7 @@ from ....core.progress import Progress
 from ....core.report import Report
 from ....core.settings.stock import TINY_STOCK, Loras, StockFiles
 from ....core.weights.checkpoint import Checkpoint
+from .loras import record_lora
 from .model import StockModel
 from .tiny import load_tiny_stock
 
@@ -230,7 +231,8 @@ def _with_loras(patcher: Any, clip: Any, loras: Loras) -> tuple[Any, Any]:
         before = _patch_count(patcher, clip)
         with _loading("a LoRA", file):
             tensors = comfy.utils.load_torch_file(str(file))
-            patcher, clip = comfy.sd.load_lora_for_models(patcher, clip, tensors, strength, strength)
+            plain, (patcher, clip) = patcher, comfy.sd.load_lora_for_models(patcher, clip, tensors, strength, strength)
+        record_lora(plain, patcher, file, strength)
         if _patch_count(patcher, clip) == before:
             raise KilnError(f"The LoRA {file} fits no layer of this model: give one that was made for it.")
     return patcher, clip

@@ -19,6 +19,7 @@ from ....core.settings.dataset import MediaSpec
 from . import recipes
 from .formats import require_known_formats
 from .identity import files_of
+from .loras import record_lora
 from .objective import prediction
 from .pictures import reads_prompt
 from .recipes import Recipe
@@ -232,4 +233,7 @@ class StockModel:
 
 def _with_lora(patcher: Any, lora: Path | dict[str, Tensor], strength: float) -> Any:
     tensors = comfy.utils.load_torch_file(str(lora)) if isinstance(lora, Path) else lora
-    return comfy.sd.load_lora_for_models(patcher, None, tensors, strength, 0)[0]
+    patched = comfy.sd.load_lora_for_models(patcher, None, tensors, strength, 0)[0]
+    if file := lora if isinstance(lora, Path) else getattr(lora, "path", None):
+        record_lora(patcher, patched, file, strength)
+    return patched

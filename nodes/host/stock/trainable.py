@@ -28,6 +28,7 @@ from . import preview
 from .encoders import StockEncoders
 from .formats import quantization
 from .identity import identity
+from .loras import known_loras
 from .model import StockModel
 from .network import StockNetwork
 from .review import cautions, describe
@@ -78,6 +79,11 @@ class StockTrainable:
             "ss_base_model_version": self.stock.host_class,
             "ss_network_module": "networks.lora",
         }
+
+    @property
+    def loras(self) -> list[tuple[Path, float]]:
+        """Those below the new one, for its previews to name."""
+        return known_loras(self.stock.patcher)
 
     def check(self) -> None:
         self.stock.check()

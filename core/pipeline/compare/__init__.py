@@ -1,0 +1,1 @@
+"""Compare Checkpoints: one grid of a run's LoRAs beside the base model."""
