@@ -87,7 +87,7 @@ def chart(
         pen.text((left - 12, place(0, y)[1]), f"{y:g}", _INK, font, anchor="rm")
     for x, label in marks:
         pen.line([place(x, ys[0]), place(x, ys[-1])], _MARK_COLOUR, 3)
-        pen.text((place(x, 0)[0] - 8, top + 4), label, _MARK_COLOUR, font, anchor="rt")
+        pen.text((place(x, 0)[0], top + 4), f" {label} ", _MARK_COLOUR, font, anchor="la" if x < xs[-1] / 2 else "ra")
     legend = float(left)
     for line in series:
         path = [place(*point) for point in line.points]

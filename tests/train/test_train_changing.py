@@ -214,6 +214,9 @@ def test_a_fork_from_a_checkpoint_goes_on_from_its_step(kiln):
     assert late.run.folder.name == "run-3" and "optimizer state" in said(late) and contents(run.folder) == before
     assert same_lora(late.run.lora, train_anima(kiln, "run", on_change="continue", **settings).run.lora)
 
+    again = train_anima(kiln, "again", fork_from=run.checkpoint(4), **settings)
+    assert "was trained with learning_rate 0.01 (now 0.002)" in said(again), "as the run was at that step"
+
     with pytest.raises(KilnError, match="reached step 4, and the run is to end at step 3"):
         train_anima(kiln, "short", steps=3, fork_from=run.checkpoint(4))
     with pytest.raises(KilnError, match="not a checkpoint in a run's folder: give it as start_from"):

@@ -60,26 +60,36 @@ class Changes:
         }
 
 
-def changes_since(run: Run, asked: Asked) -> Changes:
-    """A setting that a run's release didn't have is taken to have had its default."""
+def changes_since(run: Run, asked: Asked, step: int | None = None) -> Changes:
+    """From the run as it is now, or as it was when it reached `step`."""
     record = run.recorded()
     assert record
-    recorded, (before, now) = asdict(TrainSettings()) | record["settings"], (record["model"], asked.model)
+    model = record["model"]
+    # What a run's release didn't record is taken to have had its default, or to be the same.
+    before = asdict(TrainSettings()) | record["settings"]
+    before["quantization"] = model.get("quantization", asked.model["quantization"])
+    later = [mark for mark in record.get("changes", []) if step is not None and mark["step"] >= step]
+    later = [mark for mark in later if mark.get("how") == "continue"]
+    for mark in reversed(later):
+        before |= {name: values[0] for name, values in mark["settings"].items()}
+    now = asked.settings | {"quantization": asked.model["quantization"]}
     settings = {
-        name: [recorded[name], value]
-        for name, value in asked.settings.items()
-        if not FREE_ON_RESUME.fullmatch(name) and recorded[name] != value
+        name: [before[name], value]
+        for name, value in now.items()
+        if not FREE_ON_RESUME.fullmatch(name) and before[name] != value
     }
-    if before["identity"] != now["identity"]:  # Its encoders may differ too, which would hide what the data did.
-        model = f"the model {before['name']} (now {now['name']}, with other weights or LoRAs)"
-        return Changes(settings, model, "", new_validation=True)
-    if before.get("quantization", now["quantization"]) != now["quantization"]:
-        settings["quantization"] = [before["quantization"], now["quantization"]]
-    same_data = reordered(asked.cache, recorded_order(run, asked.cache)).digest == record["data"]
-    moved = any(name in settings for name in _MOVE_VALIDATION) or not (
-        same_data or holds_out_the_same(run, asked.cache)
-    )
-    return Changes(settings, "", "" if same_data else other_data(run, asked.cache), moved)
+    if model["identity"] != asked.model["identity"]:  # Its encoders may differ too, which would hide what the data did.
+        settings.pop("quantization", None)
+        other = f"the model {model['name']} (now {asked.model['name']}, with other weights or LoRAs)"
+        return Changes(settings, other, "", new_validation=True)
+
+    digest = reordered(asked.cache, recorded_order(run, asked.cache)).digest
+    data = "" if digest == record["data"] else other_data(run, asked.cache)
+    moved = any(name in settings for name in _MOVE_VALIDATION) or any(mark.get("new_validation") for mark in later)
+    moved |= bool(data) and not holds_out_the_same(run, asked.cache)
+    if replaced := next((mark for mark in later if mark.get("data")), None):
+        data = "" if digest == replaced.get("data_before") else f"the data that it had up to step {replaced['step']}"
+    return Changes(settings, "", data, moved)
 
 
 def _phrase(name: str, before: object, now: object) -> str:

@@ -68,7 +68,7 @@ def _continue(run: Run, before: dict[str, Any], asked: Asked, on_change: str, re
     if changes:
         _require_steps_left(run, step, asked, f" with {changes}")
         number = marks[-1]["number"] + 1 if marks else 0
-        own["changes"] = [*marks, _make_change(run, step, number, changes, report)]
+        own["changes"] = [*marks, _make_change(run, step, number, changes, report) | {"data_before": before["data"]}]
     elif before["settings"].get("steps") == asked.settings["steps"]:
         own["finished_at"] = before.get("finished_at")
     _forget_other_previews(run, step, before["settings"], asked.settings)
@@ -90,7 +90,7 @@ def _refusal(run: Run, changes: Changes) -> KilnError:
         else ": set on_change to continue to go on from its last step, or to fork"
     )
     return KilnError(
-        f"{run.folder} was started with {changes}{choices} for a new run beside it, "
+        f"{run.folder} was trained with {changes}{choices} for a new run beside it, "
         "or else undo the change or choose another run."
     )
 

@@ -40,9 +40,13 @@ def _ratios(value: Any) -> bool:
     return isinstance(value, dict) and all(_number(ratio) and ratio > 0 for ratio in value.values())
 
 
+def _pairs(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(pair, list) and len(pair) == 2 for pair in value.values())
+
+
 _FIELDS: dict[str, Callable[[object], bool]] = {
     **dict.fromkeys(("event", "file", "prompt", "reason", "outcome", "how", "summary", "message", "run"), _text),
-    "settings": lambda value: isinstance(value, dict),
+    "settings": _pairs,
     **dict.fromkeys(("step", "steps", "number", "epoch"), _count),
     **dict.fromkeys(("loss", "validation_loss", "learning_rate", "steps_per_second", "seconds_left"), _number),
     "losses": _item_losses,

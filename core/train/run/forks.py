@@ -44,16 +44,17 @@ class Fork:
 
     def inheritance(self, run: Run, asked: Asked) -> tuple[list[Event], Event, dict[str, Tensor]]:
         """What `run` begins with: the curve so far, the event that marks the fork, and a state if there is one."""
-        changes, parent = changes_since(self.parent, asked), self.parent.folder.name
+        changes = changes_since(self.parent, asked, self.step if self.checkpoint else None)
+        parent = self.parent.folder.name
         if not self.checkpoint:
             return [], changes.event("fork", 0, 0, self._from_the_start(run, changes), run=parent), {}
         events = self._curve()
         state = {} if changes.obstacle else self._state()
         file = self.parent.relative(self.checkpoint)
+        difference = f" and was trained with {changes}" if changes else ""
+        start = "that run's optimizer state" if state else f"the weights of {file} and a fresh optimizer"
         message = (
-            f"{run.folder.name} goes on from step {self.step} of {parent}, which is kept"
-            f"{f' and was trained with {changes}' if changes else ''}. "
-            + ("It has that run's optimizer state." if state else f"It has {file}, and a fresh optimizer.")
+            f"{run.folder.name} goes on from step {self.step} of {parent}, which is kept{difference}. It takes {start}."
         )
         number = sum(event["event"] == CHANGE for event in events)
         return events, changes.event("fork", self.step, number, message, run=parent, checkpoint=file), state
