@@ -53,7 +53,7 @@ export class Panel {
     const key = JSON.stringify([name, log?.revision, about, server.reachable, results.loaded]);
     if (log !== this.#drawn.log || key !== this.#drawn.key) {
       Object.assign(this.#drawn, { log, key });
-      const known = results.loaded && (!log || log.loaded || log.events.length);
+      const known = results.loaded && (!log || log.loaded || log.events.length || result?.status === "running");
       setText(this.#title, titleOf(name, log));
       setText(this.#status, known || !server.reachable ? statusOf(log, about) : "…");
       this.#status.title = this.#status.textContent;

@@ -59,9 +59,13 @@ def running() -> Job | None:
     return next(map(Job.of, server().prompt_queue.get_current_queue_volatile()[0]), None)
 
 
-def waiting(workflow: str) -> list[Job]:
-    queued = map(Job.of, server().prompt_queue.get_current_queue_volatile()[1])
-    return [job for job in queued if job.workflow == workflow]
+def unfinished(workflow: str) -> tuple[Job | None, list[Job]]:
+    """The workflow's job that is running, and those that wait."""
+    started, queued = (
+        [job for job in map(Job.of, items) if job.workflow == workflow]
+        for items in server().prompt_queue.get_current_queue_volatile()
+    )
+    return next(iter(started), None), queued
 
 
 def last_ended(workflow: str) -> Job | None:

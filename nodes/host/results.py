@@ -104,14 +104,12 @@ def update(node: str | None = None, **changes: Any) -> None:
 
 def of_workflow(workflow: str) -> dict[str, Any]:
     """The results by node id, and the nodes that wait for their turn."""
-    running = queue.running()
-    if running and running.workflow != workflow:
-        running = None
-    with _lock:
+    with _lock:  # No node begins or ends between looking at the queue and at the results.
+        running, queued = queue.unfinished(workflow)
         results = _read(workflow)
         if (latest := running or queue.last_ended(workflow)) and (cached := _from_cache(latest, results)):
             _write(workflow, results := results | cached)
-    waiting = {node for job in queue.waiting(workflow) for node in job.signatures}
+    waiting = {node for job in queued for node in job.signatures}
     if running:
         waiting |= {
             node for node in running.signatures if not (node in results and results[node].answers(running, node))
