@@ -87,7 +87,7 @@ def dataset_fingerprint(source: str | None, reference_folders: str | None = "") 
         return str(error)
 
 
-def _defaults(options: DatasetOptions, spec: MediaSpec) -> dict[str, int]:
+def supplied_defaults(options: DatasetOptions, spec: MediaSpec) -> dict[str, int]:
     """What the model supplied. A config file has values of its own, for each of its folders."""
     supplied = {} if options.resolutions.strip() else {"resolution": spec.resolution}
     supplied["frames"] = spec.frames
@@ -133,7 +133,7 @@ class Dataset(io.ComfyNode):
             sheet, report = to_tensor([contact_sheet(dataset, progress=bar)]), describe(dataset) + note
         if model is None and options.resolution is None and not options.resolutions.strip():
             report += "\nNo model is connected, so this shows stand-in sizes; Build Cache uses the model's own."
-        defaults = _defaults(options, model.media) if model else {}
+        defaults = supplied_defaults(options, model.media) if model else {}
         return io.NodeOutput(dataset, sheet, printable(report), ui=shown(report, sheet, defaults=[defaults]))
 
 

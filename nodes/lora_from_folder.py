@@ -81,6 +81,7 @@ class LoraFromFolder(io.ComfyNode):
             read = cache(lambda: dataset.read_dataset(options, stock.media, bar))
             data = Uncached(read, dataset.cache_folder(options.source), caching, folders.data_roots())
             trained = runs.train_runs(trainable, data, settings, run_name, cls.hidden.unique_id, bar)
+            trained[-1].report.defaults |= dataset.supplied_defaults(options, stock.media)
             cached = trained[0].cache
             details = ["", describe(read()), "", cached.describe()]
             found = runs.outputs_of(trained, [*faults(read()), *cached.notes], details)

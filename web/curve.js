@@ -24,6 +24,12 @@ function smoothed(points) {
   });
 }
 
+/** Losses on other held-out data do not compare, so no line joins them. */
+function stretches(validations, changes) {
+  const cuts = [-1, ...changes.filter((change) => change.new_validation).map(({ step }) => step), Infinity];
+  return cuts.slice(1).map((cut, place) => validations.filter(([step]) => step > cuts[place] && step <= cut));
+}
+
 /** `losses` and `validations` hold [step, loss], `best` is one of the validations, and `changes` are events. */
 export function drawCurve(svg, { losses, validations, best, changes, steps }) {
   const [width, height] = [svg.clientWidth || 380, svg.clientHeight || 130];
@@ -56,7 +62,7 @@ export function drawCurve(svg, { losses, validations, best, changes, steps }) {
     ...(validations.length ? [label("validation loss", x(0) + 75, 11, "start", "validation")] : []),
     line("loss", training),
     line("mean", smoothed(training)),
-    line("validation", validations),
+    ...stretches(validations, changes).map((points) => line("validation", points)),
     ...validations.map((point) => dot("validation", point, 2)),
     ...changes.map(mark),
     ...(best ? [dot("best", best, 5)] : []),

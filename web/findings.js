@@ -57,7 +57,7 @@ export function notesOf(log, { found, hasPrompts }) {
     log.error && ["warning", "", log.error],
     found && started && ["found", "", "This node has not trained this run. It is shown because it has the node's run name."],
     skipped && ["warning", "", `Step ${skipped.step} was not finite: ${skipped.items.join(", ")}`],
-    change && ["change", `Step ${change.step}:`, change.message ?? change.summary],
+    change && ["change", change.how === "fork" ? "Forked:" : "Changed:", change.message ?? change.summary],
     ...log.highLosses.map(({ name, reason }) => ["suspect", `High loss on ${name}:`, reason]),
     log.best && log.of("step").length > 0 && ["verdict", log.best.file ? `Best: ${log.best.file}.` : "", log.best.reason],
     noPreviews && ["hint", "No previews:", "the node has no preview prompt."],

@@ -212,6 +212,7 @@ def test_each_node_shows_its_own_run_and_each_tab_its_own_reports(server, graph,
     saved = ui.page.evaluate("app.rootGraph.serialize()")
     ui.open(saved)
     assert Panel(ui, "14").shows(found="has not trained"), "a second tab of one file is another workflow"
+    assert Panel(ui, "14").title() == name, "a name does not stand for the runs that are numbered after it"
     ui.switch_to(home)
     ui.load()
     assert each_has_its_own()
@@ -291,9 +292,6 @@ def test_a_long_report_leads_with_its_faults_and_scrolls(server, graph, ui, mode
     workflow = {key: graph()[key] for key in "12"}
     workflow["2"]["inputs"] |= {"source": folder.name, "validation_split": 0}
     ui.open(workflow)
-    ui.checkpoint()
-    ui.set(DATASET, trigger_word="undone")
-    ui.checkpoint()
     run(ui, server)
     text = report(ui, DATASET, "broken 99.png")
     assert text.index("Skipped") < text.index("Buckets")
@@ -301,6 +299,22 @@ def test_a_long_report_leads_with_its_faults_and_scrolls(server, graph, ui, mode
     server.until(lambda: view.evaluate("box => box.clientHeight") >= 230, 30)
     assert view.evaluate("box => box.clientHeight < 400 && box.scrollHeight > 1400")
     assert ui.on_node(DATASET, "node => node.size[1]") < 1000
+
+
+def test_a_panel_that_grows_adds_no_step_to_undo(server, graph, ui, mode):
+    server.run(graph(run_name="tall", steps=1, preview_prompts="a red ring"))
+    ui.open(graph(run_name="short", steps=1))
+    panel, height = Panel(ui), "node => node.size[1]"
+    assert panel.shows(status="not started")
+    before = ui.on_node(TRAINER, height)
+    ui.set(TRAINER, run_name="tall")
+    ui.checkpoint()
+    assert panel.previews(1)
+    server.until(lambda: ui.on_node(TRAINER, height) > before + 100, 30)
+    ui.page.wait_for_timeout(500)
+    ui.checkpoint()
+    ui.command("Comfy.Undo")
+    assert ui.prompt()["4"]["inputs"]["run_name"] == "short" and panel.shows(title="short", status="not started")
 
 
 def test_the_routes_steer_only_the_run_in_progress_and_only_for_its_own_origin(server, graph):
