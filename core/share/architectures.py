@@ -205,7 +205,7 @@ ARCHITECTURES = (
             ("Flux.2 Klein 4B", "img_mlp_2$", 9216),
         ),
     ),
-    Architecture("Qwen-Image", r"transformer_blocks_(\d+_(img|txt)_(mlp|mod)|5[4-9]_attn_add)"),
+    Architecture("Qwen-Image or MageFlow", r"transformer_blocks_(\d+_(img|txt)_(mlp|mod)|5[4-9]_attn_add)"),
     Architecture("Krea 2", r"blocks_\d+_attn_w[qkvo]$|te?xt_?fusion|transformer_blocks_\d+_(attn_to|ff)_gate$", _KREA),
     Architecture("Z-Image or Lumina 2", r"layers_\d+_attention_", _Z_IMAGE, (("Ideogram 4", "_attention_o$", None),)),
     Architecture(

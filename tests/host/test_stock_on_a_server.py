@@ -123,6 +123,37 @@ def test_a_change_forks_unless_told_to_continue_and_a_listed_checkpoint_is_forke
     assert new == pytest.approx(old[:2], rel=1e-5), "step 2 sees the checkpoint's weights and the same batch"
 
 
+def test_a_run_is_exported_inspected_and_merged_in_its_own_graph(server):
+    graph = template(run_name="shared", steps=2, preview_prompts="", trigger_word="ohwx")
+    graph[SAMPLER]["inputs"]["steps"] = 1
+    graph |= {
+        "export": node("FramekilnExportLora", lora="none", dtype="fp32", trained=[TRAIN, 1], thumbnail=[DECODE, 0]),
+        "inspect": node("FramekilnInspectLora", lora=["export", 0]),
+        "merge": node("FramekilnMergeLoras", lora_1=["export", 0], strength_1=3, lora_2=["export", 0], strength_2=-2),
+        "load": node("LoraLoaderModelOnly", model=[TINY, 0], lora_name=["merge", 0], strength_model=1.0),
+    }
+    for name, model in {"trained": TRAIN, "merged": "load", "base": TINY}.items():
+        graph[f"sample {name}"] = node("KSampler", **graph[SAMPLER]["inputs"] | {"model": [model, 0]})
+        graph[name] = node("ProbeSave", value=[f"sample {name}", 0], name=name)
+    outputs = server.run(graph)
+    trained, merged, base = (
+        torch.load(server.base / f"output/{n}.pt")["samples"] for n in ("trained", "merged", "base")
+    )
+    assert (merged - trained).norm() < 1e-3 * (trained - base).norm()
+    assert outputs["export"]["files"] == [{"filename": "shared.safetensors", "subfolder": "loras", "type": "output"}]
+    assert "Trigger word: ohwx" in outputs["inspect"]["text"][0] and "image/jpeg" in outputs["inspect"]["text"][0]
+
+    file = Path(outputs["export"]["file"][0])
+    export = {"export": node("FramekilnExportLora", lora=str(Path("shared/lora.safetensors")))}
+    for _ in range(2):  # The second time, its file is gone.
+        result = server.run(export)["export"]
+        assert "shared.safetensors is another file" in result["text"][0] and file.is_file()
+        file.with_stem("shared-001").unlink()
+    for inputs, words in [({"name": "../up"}, "cannot name a file"), ({"lora": "none"}, "takes one LoRA")]:
+        with pytest.raises(Failure, match=words):
+            server.run({"export": node("FramekilnExportLora", **export["export"]["inputs"] | inputs)})
+
+
 def test_the_preview_is_the_workflows_picture_and_the_model_samples_as_before(server):
     graph = template(run_name="previewed", steps=5, seed=1)
     graph[LATENT]["inputs"]["batch_size"] = 1
