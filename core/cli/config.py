@@ -139,7 +139,7 @@ class Config:
         if is_kohyas(table, file):
             keys = translate(table, file, args, self._training)
             return Reading(file, keys.flags, keys.unused, [*notes, *keys.notes])
-        if table.pop("format", FORMAT) != FORMAT:
+        if str(table.pop("format", FORMAT)) != str(FORMAT):
             raise KilnError(f"{file} is not in a format that this Framekiln knows: update Framekiln.")
         return Reading(file, table, notes=notes)
 
