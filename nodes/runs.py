@@ -129,7 +129,7 @@ def train_runs(
         with live.announcing(run_name.strip(), settings, node, bar) as page:
 
             def on_event(run: Any, event: dict[str, Any]) -> None:
-                if event["event"] == "start":
+                if event["event"] in ("change", "start"):
                     config.write(run.folder)
                 page.event(run, event)
 

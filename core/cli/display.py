@@ -69,7 +69,7 @@ class Bars:
     def __init__(self) -> None:
         self._stage = ""
         self._bar: Any = None
-        self._log = _Log(time.monotonic() + _LOG_SECONDS)
+        self._log: _Log | None = None
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         from tqdm import tqdm
@@ -83,6 +83,7 @@ class Bars:
                     desc=label, total=total, initial=done, delay=_QUIET_SECONDS, mininterval=0.5, leave=False
                 )
             else:
+                self._log = self._log or _Log(time.monotonic() + _LOG_SECONDS)
                 self._bar = _LogLines(label, done, total, self._log)
         self._bar.update(done - self._bar.n)
 

@@ -46,9 +46,9 @@ def run(args: Namespace, progress: Bars) -> CommandResult:
             args.flags.save(args, options.dataset_options(args), settings, run.folder)
 
     def show(run: "Run", event: dict[str, Any]) -> None:
-        if event["event"] == "start":
+        if event["event"] in ("change", "start"):
             save(run)
-        elif event["event"] == "change" and launch.ranks.is_main:
+        if event["event"] == "change" and launch.ranks.is_main:
             print(event["message"])
         elif "loss" in event:
             progress.annotate(f"loss {event['loss']:.4f}")

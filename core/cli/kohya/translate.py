@@ -59,7 +59,7 @@ def translate(table: dict[str, Any], file: Path, args: Namespace, ours: Collecti
         keys.flags.pop(REPLACES[key], None)
     keys.flags |= own
     keys.unused = dict(sorted(keys.unused.items(), key=lambda entry: entry[1] in IDLE))
-    opening = [f"{file} is read as {script.trainer}'s training settings."]
+    opening = [f"{file} is read as the training settings of {script.trainer}."]
     if twice:
         opening.append(f"In two sections, where the last one counts: {', '.join(twice)}.")
     if keys.assumed:
