@@ -15,7 +15,7 @@ const gigabytes = (bytes) => `${(bytes / 1e9).toFixed(1)} GB`;
 export const isTraining = (log) => server.reachable && log?.training && log.of("start", "end").at(-1)?.event === "start";
 
 /** The node's own state comes before that of the run that it last led to. */
-export function statusOf(log, { result, waiting, stage }) {
+export function statusOf(log, { result, waiting, stage, steps }) {
   const running = result?.status === "running";
   if (!server.reachable && (running || waiting || log?.training)) return "no connection to ComfyUI";
   if (running && stage) return `preparing: ${stage.stage}${stage.total > 1 ? `, ${stage.done} of ${stage.total}` : ""}`;
@@ -26,6 +26,8 @@ export function statusOf(log, { result, waiting, stage }) {
   if (log?.error) return "not a usable run name";
   if (log?.gone) return "its folder is gone: queue to start anew";
   const turn = log?.of("start", "end").at(-1);
+  // A run that is queued again with just the steps that it has logs nothing more.
+  if (result?.status === "done" && turn && !turn.early && log.events.at(-1).step === steps) return "finished";
   if (result?.status === "cancelled" || turn?.outcome === "cancelled") return `cancelled: ${TO_CONTINUE}`;
   if (result?.status === "stopped" || turn?.event === "start") return `stopped: ${TO_CONTINUE}`;
   if (!turn) return "not started";

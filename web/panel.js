@@ -49,7 +49,8 @@ export class Panel {
     log?.follow();
     if (!led && (result?.status === "running" || results.claims(log?.id))) log = null;
 
-    const about = { ...state, result, found: !led, hasPrompts: this.#typed("preview_prompts") !== "" };
+    const inputs = { steps: Number(this.#typed("steps")), hasPrompts: this.#typed("preview_prompts") !== "" };
+    const about = { ...state, ...inputs, result, found: !led };
     const key = JSON.stringify([name, log?.revision, about, server.reachable, results.loaded]);
     if (log !== this.#drawn.log || key !== this.#drawn.key) {
       Object.assign(this.#drawn, { log, key });
