@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 from card_jobs import FAMILIES, Figures, Jobs
 
-from framekiln.core.accel import timing
+from framekiln.core import timing
 from framekiln.core.errors import KilnError, explained
 from framekiln.core.families.opening import open_model
 

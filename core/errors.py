@@ -14,7 +14,7 @@ def brief(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Of the GPU or of RAM. PyTorch's CPU allocator, cuBLAS and cuDNN raise a plain RuntimeError."""
+    """Of the GPU or of RAM. PyTorch's CPU allocator, cuBLAS, cuDNN and Triton raise a plain RuntimeError."""
     phrases = ("out of memory", "can't allocate", "not enough memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True

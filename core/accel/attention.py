@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from ..errors import brief
 from ..report import Report
+from ..timing import FastPath
 from .hardware import Hardware
-from .timing import FastPath
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Unmasked attention on [batch, heads, tokens, head size]."""

@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import brief
 from ..report import Report
+from ..timing import FastPath
 from ..weights.stored_formats import FP8
 from .attention import layers_of
 from .blocks import wrapped
 from .hardware import Hardware
-from .timing import FastPath
 
 _GRAPHS = 64
 """A graph per kind of call: first or later step, masked or not, with a LoRA or not, training or not, per device."""

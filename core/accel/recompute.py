@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from ..errors import is_out_of_memory
 from ..report import Report
+from ..timing import FastPath, give_up_one
 from .kept_outputs import Keep, KeptOutputs
-from .timing import FastPath, give_up_one
 
 _USED = 0.9
 """Of the room. The allocator leaves gaps."""
@@ -165,10 +166,3 @@ def fill(blocks: Sequence[nn.Module], costs: dict[Keep, Counter[nn.Module]], roo
 
 def bucket_name(rows: int, frames: int, height: int, width: int) -> str:
     return f"{width}x{height}" + f"x{frames}" * (frames > 1) + f" in batches of {rows}" * (rows > 1)
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """cuBLAS, cuDNN, Triton and the compiler each have an error of their own."""
-    return isinstance(error, torch.OutOfMemoryError) or any(
-        phrase in str(error) for phrase in ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
-    )

@@ -47,7 +47,9 @@ class DevicePlacement:
         by_kind = {"text encoder": self.settings.quantize_text_encoder, "VAE": self.settings.quantize_vae}
         asked = by_kind.get(part.kind, self.settings.quantize)
         compiled = self.settings.tier in ("compile", "max")
-        scheme, why = quantize.choose(asked, part.kind, component.spec, self.hardware, self.dtype, compiled=compiled)
+        scheme, why = quantize.choose(
+            asked, part.kind, component.spec, self.hardware, self.dtype, compiled=compiled, training=self.training
+        )
         if scheme is None:
             if why:
                 self.report.not_engaged[f"{role} quantization"] = why

@@ -8,8 +8,8 @@ from torch import nn
 
 from ..accel import attention
 from ..accel.compile import compile_path, compiled, fused_projections, obstacle
-from ..accel.timing import FastPath
 from ..patching import patched
+from ..timing import FastPath
 
 if TYPE_CHECKING:
     from .placement import DevicePlacement

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from .. import schedule
 from ..accel.recompute import Recomputation
 from ..accel.step_cache.run import StepCacheRun
-from ..accel.timing import FastPath
 from ..accel.training_products import training_products
 from ..cache.batch import Batch
 from ..cache.encoders import Tensors
@@ -32,6 +31,7 @@ from ..settings.model import Defaults, VaeOptions
 from ..settings.request import Request
 from ..settings.train import TrainSettings
 from ..settings.workload import Workload
+from ..timing import FastPath
 from ..train.adapter.adapter import Adapter
 from ..train.adapter.layers import Layer
 from ..train.adapter.magnitudes import ReadWeight

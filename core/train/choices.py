@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from ..accel.hardware import describe
-from ..accel.timing import settle
+from ..timing import settle
 from .run.events import Event
 from .trainable import TrainingNetwork
 
@@ -17,7 +16,9 @@ class Choices:
     def __init__(self, network: TrainingNetwork, logged: Iterable[Event]) -> None:
         """Turns off what the run has done without on this card."""
         self._network = network
-        self._card = f"{describe(network.device).name or network.device.type}, PyTorch {torch.__version__}"
+        device = network.device
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        self._card = f"{name}, PyTorch {torch.__version__}"
         self._recorded: dict[str, bool] = {}
         for event in logged:
             if event.get("card") == self._card and isinstance(event.get("paths"), dict):

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from ..accel.timing import FastPath
 from ..cache.batch import Batch
 from ..cache.encoders import Encoders, Tensors
 from ..media.types import Sound
@@ -18,6 +17,7 @@ from ..settings.model import Defaults
 from ..settings.request import Request
 from ..settings.train import TrainSettings
 from ..settings.workload import Workload
+from ..timing import FastPath
 from ..weights.lora import Lora
 from .adapter.adapter import Adapter
 from .adapter.layers import Layer

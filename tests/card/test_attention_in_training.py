@@ -4,7 +4,7 @@ import pytest
 from kit import pictures
 from stand_in_card import CUDA
 
-from framekiln.core.accel import timing
+from framekiln.core import timing
 from framekiln.core.data.load import load_dataset
 from framekiln.core.families.opening import open_model
 from framekiln.core.pipeline.trainable import FamilyTrainable

@@ -12,8 +12,8 @@ from accelerated import accelerated
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from framekiln.core import timing
 from framekiln.core.accel import compile as compiler
-from framekiln.core.accel import timing
 from framekiln.core.accel.kept_outputs import DivergedError, Keep, KeptOutputs
 from framekiln.core.accel.recompute import fill
 from framekiln.core.cache.batch import Batch

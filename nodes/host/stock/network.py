@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ....core.accel.recompute import Room, bucket_name
-from ....core.accel.timing import FastPath
 from ....core.cache.batch import Batch
 from ....core.cache.encoders import Tensors
 from ....core.devices import uploaded
@@ -21,6 +20,7 @@ from ....core.patching import patched
 from ....core.progress import Progress
 from ....core.report import Report
 from ....core.settings.request import Request
+from ....core.timing import FastPath
 from ....core.train.adapter.adapter import Adapter
 from ....core.train.trainable import PredictionError, Sampled
 from . import objective, preview

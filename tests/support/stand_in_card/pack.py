@@ -21,7 +21,7 @@ def _product(levels, token_scales, weight, scale, bias, dtype):
 
 
 def adapt_pack(card):
-    from framekiln.core.accel import timing
+    from framekiln.core import timing
     from framekiln.kernels.int8 import launch, reference
 
     def quantize(x, fold=None):

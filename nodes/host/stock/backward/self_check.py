@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .....core.accel.timing import FastPath
 from .....core.errors import brief
 from .....core.patching import patched
+from .....core.timing import FastPath
 from ..formats import quantization
 from ..structure import linear_layers
 from .frozen import assumed_output, is_frozen

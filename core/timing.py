@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..errors import brief
-from ..report import Report
+from .errors import brief
+from .report import Report
 
 _ENOUGH_SECONDS = 1.5
 _MOST_REPEATS = 5
