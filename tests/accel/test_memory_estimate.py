@@ -16,7 +16,7 @@ from framekiln.core.families.shared import TYPICAL_PROMPT
 from framekiln.core.model import memory
 from framekiln.core.model.component import Component
 from framekiln.core.model.memory import GB, Workload
-from framekiln.core.pipeline.trainable import FamilyNetwork, FamilyTrainable
+from framekiln.core.pipeline.trainable import FamilyTrainable
 from framekiln.core.progress import silent
 from framekiln.core.report import Report
 from framekiln.core.settings.train import TrainSettings
@@ -72,23 +72,19 @@ def test_the_estimate_is_within_20_per_cent_of_the_measured_peak(name, workload,
 
     def work():
         latents = torch.randn(workload.batch, *shape)
-        with model.use(model.family.denoiser_roles, CPU, keep=False) as loaded:
-            denoiser = model.family.denoiser(loaded, Report(), checkpointing=workload.checkpointing)
-            if not workload.trained_values:
-                with torch.no_grad():
-                    return denoiser(latents, torch.ones(workload.batch), denoiser.prepare([text]))
-            adapter = adapter_for(model, TrainSettings(rank=8))
-            with adapter.attached(loaded.nets["dit"]):
-                optimizer, batch = (
-                    torch.optim.AdamW(adapter.parameters.values()),
-                    Batch((), latents, (text,) * workload.batch, torch.ones(1)),
-                )
-                values[0] = sum(parameter.numel() for parameter in adapter.parameters.values())
-                for _ in range(2):
-                    training_loss(
-                        FamilyNetwork(model, denoiser), batch, torch.full((workload.batch,), 0.5), torch.Generator()
-                    ).backward()
-                    optimizer.step()
+        if not workload.trained_values:
+            with torch.no_grad(), model.use(model.family.denoiser_roles, CPU, keep=False) as loaded:
+                denoiser = model.family.denoiser(loaded, Report())
+                return denoiser(latents, torch.ones(workload.batch), denoiser.prepare([text]))
+        settings = TrainSettings(rank=8, gradient_checkpointing=workload.checkpointing)
+        adapter = adapter_for(model, settings)
+        values[0] = sum(parameter.numel() for parameter in adapter.parameters.values())
+        optimizer = torch.optim.AdamW(adapter.parameters.values())
+        batch = Batch((), latents, (text,) * workload.batch, torch.ones(1))
+        with FamilyTrainable(model, CPU).load(adapter, settings.filled(model.defaults), silent, Report()) as network:
+            for _ in range(2):
+                training_loss(network, batch, torch.full((workload.batch,), 0.5), torch.Generator()).backward()
+                optimizer.step()
 
     measured = peak_bytes(work)
     assert memory.estimate(model, replace(workload, trained_values=values[0]), CPU).denoiser == pytest.approx(

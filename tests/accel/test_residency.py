@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from accelerated import accelerated, error, sampled
+from goldens import Golden
 from kit import CPU, adapter_for
 
 from framekiln.core.accel import residency
@@ -56,8 +57,9 @@ def short_of(monkeypatch, lacking):
     monkeypatch.setattr(residency, "unused_bytes", lambda _: memory.GB - lacking + held - residency.idle_bytes(CUDA))
 
 
-def test_every_byte_of_a_fused_projection_is_read_once(monkeypatch):
-    spec = open_model("tiny-hunyuan15").spec("dit")
+@pytest.mark.oracle
+def test_every_byte_of_a_fused_projection_is_read_once(tmp_path, monkeypatch):
+    spec = open_model(Golden.read("hv15_dit").write(tmp_path / "dit.safetensors")).spec("dit")
     fused = [key for key in spec.stored_dtypes if spec.naming(key).parts > 1]
     whole = {key: spec.checkpoint.read(spec.naming(key).key) for key in fused}
     sizes, real = [], Stored.read

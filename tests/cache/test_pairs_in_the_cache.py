@@ -27,6 +27,9 @@ class Verbatim:
     def __init__(self, seen_by_text):
         self.media = MediaSpec(32, references=2, seen_by_text=seen_by_text)
 
+    def fitting_tile(self, frames, height, width):
+        return self.tile
+
     def check(self, kinds):
         assert "start" not in kinds
 
@@ -45,7 +48,7 @@ class Verbatim:
     def encoder(self, kind, progress, report):
         return nullcontext(getattr(self, kind))
 
-    def decoder(self, progress):
+    def decoder(self, progress, report=None):
         return nullcontext(lambda latent: latent.movedim(0, -1) / 255)
 
     def latents(self, pixels):

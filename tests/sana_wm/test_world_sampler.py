@@ -124,7 +124,7 @@ def test_compiled_blocks_carry_their_state_and_keep_the_fast_scan(sana_streaming
         return graph.forward
 
     monkeypatch.setattr(
-        compiling, "_compile", lambda function, _: torch.compile(function, dynamic=False, backend=backend)
+        compiling, "_compile", lambda function, *_: torch.compile(function, dynamic=False, backend=backend)
     )
     frames, result = walked(accelerated(open_model(sana_streaming), tier="max"), picture, "lw-48")
     torch.compiler.reset()

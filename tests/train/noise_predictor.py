@@ -30,6 +30,9 @@ class Pixels:
     def identity(self, kind):
         return kind
 
+    def fitting_tile(self, frames, height, width):
+        return self.tile
+
     def encoder(self, kind, progress, report):
         return nullcontext(self.text if kind == "text" else self.latent)
 
