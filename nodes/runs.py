@@ -75,9 +75,11 @@ def lora_and_preview_outputs() -> list[Any]:
 def take_train_settings(inputs: dict[str, Any]) -> TrainSettings:
     prompts = prompt_lines(inputs.pop("preview_prompts", ""))
     start = lora_file(inputs.pop("start_from", NONE))
-    files = {"start_from": start, "fork_from": changes.checkpoint_file(inputs.pop("fork_from", NONE))}
+    fork = changes.checkpoint_file(inputs.pop("fork_from", NONE))
     inputs.setdefault("on_change", changes.ON_CHANGE)
-    return TrainSettings(**take_settings(inputs, TrainSettings) | files, preview_prompts=prompts)
+    return TrainSettings(
+        **take_settings(inputs, TrainSettings), preview_prompts=prompts, start_from=start, fork_from=fork
+    )
 
 
 def lora_file(name: str | None) -> Path | None:
@@ -161,7 +163,7 @@ def train_runs(
 
 
 class Outputs(NamedTuple):
-    loras: list[dict[str, Any]]
+    loras: Sequence[dict[str, Any]]
     previews: Any
     loss_plot: Any
     report: str

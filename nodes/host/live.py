@@ -27,7 +27,7 @@ class Announcer:
     """Tells every client of one run. `name` is the run name that was asked for."""
 
     def __init__(self, name: str, asked: TrainSettings, node: str | None, bar: Progress) -> None:
-        job = queue.running()
+        job, _ = queue.executing() or (None, None)
         self._name, self._asked, self._bar = name, asked, bar
         self._sender = {"node": node, "prompt_id": job and job.id, "workflow": job and job.workflow}
         self._run: dict[str, Any] = {}

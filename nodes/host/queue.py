@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -55,8 +56,17 @@ class Job:
         return found
 
 
-def running() -> Job | None:
-    return next(map(Job.of, server().prompt_queue.get_current_queue_volatile()[0]), None)
+def executing() -> tuple[Job, str] | None:
+    """The running job, and its node that made this call. A host that has changed costs the page, and no node."""
+    try:
+        from comfy_execution.utils import get_executing_context
+
+        context = get_executing_context()
+        started = server().prompt_queue.get_current_queue_volatile()[0] if context else ()
+        return next(((Job.of(item), context.node_id) for item in started if item[1] == context.prompt_id), None)
+    except (ImportError, AttributeError) as error:
+        logging.warning("Framekiln cannot show reports in this version of ComfyUI (%s).", error)
+        return None
 
 
 def unfinished(workflow: str) -> tuple[Job | None, list[Job]]:

@@ -65,8 +65,8 @@ def remembered(node: Any) -> Any:
             update(status="failed", text=printable(sentence))
             raise
         ui = output.ui if isinstance(output.ui, dict) else {}
-        shown = {"text": "\n".join(ui.get("text", ())), "images": [dict(each) for each in ui.get("images", ())]}
-        update(status="done", defaults=next(iter(ui.get("defaults", ())), {}), **shown)
+        text, images = "\n".join(ui.get("text", ())), [dict(each) for each in ui.get("images", ())]
+        update(status="done", text=text, images=images, defaults=next(iter(ui.get("defaults", ())), {}))
         return output
 
     return type(node.__name__, (node,), {"execute": classmethod(execute)})
@@ -79,11 +79,9 @@ def tell(node: str, report: str) -> None:
 
 def update(node: str | None = None, **changes: Any) -> None:
     """Of the running job's `node`, by default the one that is being executed. `runs` adds to the earlier ones."""
-    from comfy_execution.utils import get_executing_context
-
-    if not (context := get_executing_context()) or not (job := queue.running()):
+    if not (executing := queue.executing()):
         return
-    node = node or context.node_id
+    job, node = executing[0], node or executing[1]
     if node not in job.signatures:  # Made by another node's expansion.
         return
     with _lock:

@@ -98,6 +98,12 @@ def run(ui, server):
     server.until(lambda: len(server.call("/history")) > before)
 
 
+def hold_the_queue(server):
+    (sign := server.base / "output" / "waiting.pt").unlink(missing_ok=True)
+    server.queue({"1": node("ProbeWait")})
+    server.until(sign.exists)
+
+
 def sheet(ui):
     return ui.on_node(DATASET, "node => app.nodeOutputs[node.id]?.images?.[0].filename")
 
@@ -186,15 +192,12 @@ def test_each_node_shows_its_own_run_and_each_tab_its_own_reports(server, graph,
     home = ui.tab
     assert home != elsewhere
 
-    holder = server.queue(graph(run_name=f"in the way {mode}", steps=ENDLESS))
+    hold_the_queue(server)
     ui.queue()
     assert Panel(ui, "4").shows(status="queued")
     ui.switch_to(elsewhere)
-    server.until(lambda: steps_logged(run_of(server, f"in the way {mode}")))
     server.cancel()
-    server.until(
-        lambda: server.call(f"/history/{holder}") and not server.call("/prompt")["exec_info"]["queue_remaining"]
-    )
+    server.until(lambda: not server.call("/prompt")["exec_info"]["queue_remaining"])
     assert panel.shows(status="not started") and panel.title() == ""
     assert sheet(ui) is None and not ui.page.locator(".framekiln-report").count()
     run(ui, server)
@@ -233,10 +236,10 @@ def test_a_changed_run_says_what_became_of_it(server, graph, ui, mode):
 
     ui.set(TRAINER, preview_width=32)
     run(ui, server)
-    server.until(lambda: panel.previews(4) == [["a red ring", 32]], 30)
+    server.until(lambda: panel.previews(4) == [["a red ring", 32]])
     ui.set(TRAINER, preview_prompts="a blue ring")
     run(ui, server)
-    server.until(lambda: panel.previews(4) == [["a blue ring", 32]], 30)
+    server.until(lambda: panel.previews(4) == [["a blue ring", 32]])
 
     ui.set(TRAINER, rank=2, on_change="refuse")
     run(ui, server)
@@ -276,7 +279,7 @@ def test_numbers_stay_as_typed_and_a_zero_says_what_it_became(server, graph, ui,
 
     view = ui.view(TRAINER, "report")
     assert not view.get_by_text("optimizer: adamw").is_visible()
-    server.until(lambda: view.evaluate("box => box.scrollHeight <= box.clientHeight"), 30)
+    server.until(lambda: view.evaluate("box => box.scrollHeight <= box.clientHeight"))
     view.locator("summary").click()
     assert view.get_by_text("optimizer: adamw").is_visible()
 
@@ -296,7 +299,7 @@ def test_a_long_report_leads_with_its_faults_and_scrolls(server, graph, ui, mode
     text = report(ui, DATASET, "broken 99.png")
     assert text.index("Skipped") < text.index("Buckets")
     view = ui.view(DATASET, "report")
-    server.until(lambda: view.evaluate("box => box.clientHeight") >= 230, 30)
+    server.until(lambda: view.evaluate("box => box.clientHeight") >= 230)
     assert view.evaluate("box => box.clientHeight < 400 && box.scrollHeight > 1400")
     assert ui.on_node(DATASET, "node => node.size[1]") < 1000
 
@@ -310,7 +313,7 @@ def test_a_panel_that_grows_adds_no_step_to_undo(server, graph, ui, mode):
     ui.set(TRAINER, run_name="tall")
     ui.checkpoint()
     assert panel.previews(1)
-    server.until(lambda: ui.on_node(TRAINER, height) > before + 100, 30)
+    server.until(lambda: ui.on_node(TRAINER, height) > before + 100)
     ui.page.wait_for_timeout(500)
     ui.checkpoint()
     ui.command("Comfy.Undo")
@@ -358,7 +361,7 @@ def test_the_panel_is_right_whichever_comes_first_of_the_log_and_the_messages(se
         """Its log is held back until `answer`."""
         held.clear()
         ui.set(TRAINER, run_name=name)
-        server.until(lambda: ui.page.wait_for_timeout(20) or any(each.request.url.endswith(name) for each in held), 30)
+        server.until(lambda: ui.page.wait_for_timeout(20) or any(each.request.url.endswith(name) for each in held))
 
     def answer(name, **response):
         next(each for each in held if each.request.url.endswith(name)).fulfill(**response)
@@ -398,8 +401,7 @@ def test_a_crashed_run_is_not_shown_as_training(server, graph, ui):
     with server.crashed():
         assert panel.shows(status="no connection") and not panel.part(".framekiln-left").count()
         assert not panel.part(".framekiln-steering").is_visible()
-    server.queue(graph(run_name="another", steps=ENDLESS))
-    server.until(lambda: steps_logged(run_of(server, "another")))
+    hold_the_queue(server)
     for vue in (True, False):
         ui.vue_nodes(vue)
         assert panel.shows(status="stopped", title="crashed") and not panel.part(".framekiln-left").count()

@@ -1,5 +1,6 @@
 """Nodes for the host tests only: they carry tensors into and out of a real server."""
 
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -122,7 +123,26 @@ class ProbeInt8Layers:
         return (clone,)
 
 
+class ProbeWait:
+    """Holds the queue until it is cancelled."""
+
+    RETURN_TYPES = ()
+    FUNCTION = "wait"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {}}
+
+    def wait(self):
+        _path("waiting").touch()
+        while True:
+            nodes.before_node_execution()
+            time.sleep(0.02)
+
+
 NODE_CLASS_MAPPINGS = {
+    "ProbeWait": ProbeWait,
     "ProbeInt8Layers": ProbeInt8Layers,
     "ProbeWidenedLoader": ProbeWidenedLoader,
     "ProbePatches": ProbePatches,
