@@ -194,6 +194,7 @@ ARCHITECTURES = (
         (("SD 1.5", _TEXT_KEYS, 768), ("SD 2", _TEXT_KEYS, 1024), ("SDXL", _TEXT_KEYS, 2048)),
     ),
     Architecture("SD 3", "joint_blocks_", _SD3),
+    Architecture("AuraFlow", "joint_transformer_blocks_"),
     Architecture(
         "Flux, Chroma or HunyuanVideo",
         r"(double|single|single_transformer)_blocks_",

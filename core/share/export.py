@@ -6,10 +6,10 @@ from pathlib import Path
 from PIL import Image
 
 from ..progress import Progress, silent
-from ..report import Report
+from ..report import Report, printable
 from ..settings.share import ShareSettings
 from .architectures import Place
-from .card import exported_metadata, with_card
+from .card import TITLE, exported_metadata, with_card
 from .picking import name_of
 from .rewriting import KOHYA_ENDINGS, Target, Term, Written, write
 from .source import Source
@@ -36,5 +36,7 @@ def export_lora(
         has_alpha = "alpha" in first.module.keys
         targets.append(Target(first.module.name, terms, KOHYA_ENDINGS, has_alpha, first.module.keys | dict(first.keys)))
     metadata = with_card(exported_metadata(source, settings), out.stem, settings, thumbnail)
+    if out.stem == lora.stem and (title := source.text(TITLE)):
+        metadata[TITLE] = printable(title)
     others = ((key, source.file.read(key)) for key in source.others)
     return write(targets, out, settings, metadata, report, progress, renumber=renumber, others=others)

@@ -86,7 +86,7 @@ class Inspection:
         if self.rank:
             yield f"Rank: {_span(self.lowest_rank, self.rank)}, with alpha / rank of {_span(*self.scales)}"
         if self.norm:
-            yield f"Rank really used: {self.used_rank}, which keeps {USED_SHARE:.0%} of the norm of {self.norm:.3g}"
+            yield f"Rank really used: {self.used_rank}, enough for {USED_SHARE:.0%} of the norm of {self.norm:.3g}"
         if self.norm_kept_at:
             yield "Norm kept at rank " + ", ".join(f"{rank}: {kept:.1%}" for rank, kept in self.norm_kept_at.items())
         yield from (f"{label}: {_short(self.metadata[key])}" for label, key in _CARD.items() if self.metadata.get(key))
@@ -167,8 +167,8 @@ def _tags(frequencies: str) -> list[str]:
 
 def _shares(shares: Mapping[str, float]) -> list[str]:
     top = max(shares.values(), default=1)
-    bars = {name: "#" * round(_BAR * share / top) for name, share in shares.items()}
-    return [f"{share:6.1%} {bars[name]:.<{_BAR}} {_short(name)}" for name, share in shares.items()]
+    width = max(map(len, map(_short, shares)), default=0)
+    return [f"{share:6.1%} {_short(name):{width}} {'#' * round(_BAR * share / top)}" for name, share in shares.items()]
 
 
 def _table(title: str, rows: list[str]) -> Iterator[str]:

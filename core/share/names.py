@@ -10,7 +10,7 @@ KOHYA = "lora_unet_"
 
 _DENOISER = re.compile(
     r"lora_(prior_)?unet_+|lora_transformer_|lycoris_"
-    r"|((base_model|model|diffusion_model|transformer|unet|net|pipe|dit|module)\.)*"
+    r"|((base_model|model|transformer|unet|net|pipe|dit|module)\.)*(diffusion_model\.)?"
 )
 _TEXT = re.compile(
     r"lora_(?:prior_)?te(?P<kohya>\d?)_|text_encoder(?:_(?P<diffusers>\d))?\."
