@@ -4,6 +4,7 @@ Text encoders give way first, as prompts are remembered; then the host's models;
 """
 
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 from weakref import WeakSet
@@ -40,12 +41,13 @@ class Resident:
         self.count()
         _residents.add(self)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """A network with a reference cycle would hold the device until the next garbage collection.
 
         It runs no tensor operation, as a collection can come in the middle of a trace.
+        At exit the modules' globals may be gone.
         """
-        for slot in self._away():
+        for slot in [] if is_finalizing() else self._away():
             slot.table[slot.name] = None
 
     def count(self) -> None:
