@@ -28,12 +28,19 @@ def test_two_wrong_captions_of_24_are_listed_and_training_is_the_same(kiln):
     kiln.cancel(at=14, **SHORT)
     trained = kiln.train(**SHORT)
     assert sorted(listed(trained.run)) == sorted(WRONG)
+    assert [note.split(":")[0] for note in trained.report.notes if "High loss" in note] == [
+        f"High loss on {name}" for name in listed(trained.run)
+    ]
     checks = trained.of("captions", "ratios")
     assert len(checks) == 2 and sum(map(len, checks)) == len(checks[0] | checks[1]) == 24
 
     unchecked = kiln.train("unchecked", **SHORT, check_captions=False)
     assert trained.distance(unchecked) == 0 and not unchecked.of("captions")
     assert trained.of("step", "losses") == unchecked.of("step", "losses")
+
+    (source / "5.txt").write_text("a cyan circle")
+    mended = kiln.on(source, resolution=64, batch_size=12).train(**SHORT | {"steps": 19}, on_change="continue")
+    assert listed(mended.run) == ["14.png"] and len(mended.of("captions", "ratios")[-1]) == 1
 
 
 def test_an_items_loss_is_its_part_of_the_steps_unless_its_caption_was_dropped(kiln):

@@ -14,8 +14,12 @@ from task_files import CAPTION, brief, data_in, pixels, train, trainable, watche
 
 # isort: split
 from pack.core.errors import KilnError
+from pack.core.pipeline.compare.comparison import compare_checkpoints, runs_at
 from pack.core.pipeline.training import train_lora
+from pack.core.settings.compare import CompareSettings
+from pack.core.settings.request import Request
 from pack.nodes.host.stock import tiny
+from pack.nodes.host.stock.comparing import StockSubject
 from pack.nodes.host.stock.experts import train_experts
 from pack.nodes.host.stock.model import StockModel
 
@@ -61,6 +65,15 @@ def test_each_expert_sees_only_its_own_range_and_is_alone_on_the_device(tmp_path
         next(iter(patcher.patches.values()))[0][1].weights[0] for patcher in (both.patcher, both.low_noise)
     )
     assert first.any() and second.any() and not torch.equal(first, second)
+
+    shown = runs_at(runs[1].run.folder, 2)
+    with watched(stock.patcher) as high, watched(stock.low_noise) as low:
+        grid = compare_checkpoints(
+            StockSubject(trainable(both).encoders), shown, CompareSettings(), Request("", "", 0, 32, 32, 5, 4, 1)
+        )
+    above, below = (torch.cat([call["sigma"] for call in calls["sampling"]]) for calls in (high, low))
+    assert above.min() >= 0.875 > below.max() and len(above) + len(below) == 8 and grid.length == 5
+    assert not grid.subject.loras and not np.array_equal(grid.cells[0, 0], grid.cells[0, 1])
 
     forks = train_experts(trainable(stock), brief(steps=13, preview_prompts=(), fork_from=runs[1].run.lora), one)
     for fork, parent in zip(forks, runs, strict=True):
