@@ -19,9 +19,10 @@ from PIL import Image
 EXAMPLES = Path(__file__).resolve().parents[1] / "example_workflows"
 NOTES = tomllib.loads(Path(__file__).with_name("example_notes.toml").read_text(encoding="utf-8"))
 
-# In columns, in the twin's order, with each node after those that feed it. A tall one has a column to itself.
+# In columns, in the twin's order, with each node after those that feed it.
+# A run makes nodes grow: one that shows pictures or a panel ends its column, and one that reports has room below it.
 _ARRANGE = """([text, models]) => {
-    const TALL = 800, COLUMN = 950, GAP = 60;
+    const COLUMN = 950, GAP = 60, REPORT = 260;
     const graph = app.graph, order = new Set();
     const parents = node => node.inputs.filter(input => input.link != null)
         .map(input => graph.getNodeById(graph.links.get(input.link).origin_id));
@@ -38,13 +39,15 @@ _ARRANGE = """([text, models]) => {
     let [left, top] = [0, 0];
     for (const node of order) {
         if (models[node.id]) node.properties.models = models[node.id];
-        const shows = /Dataset|Save(Image|Video|Anim)|Preview|kilnSampler|World|CameraPath|Note/.test(node.type);
-        const tall = /TrainLora|LoraFromFolder/.test(node.type) || (node === note && Object.keys(models).length);
-        const height = Math.max(node.computeSize()[1] + (shows ? 220 : 30), tall ? TALL : 0);
-        if (top && (tall || top + height > COLUMN)) [left, top] = [left + 430, 0];
+        const trains = /TrainLora|LoraFromFolder/.test(node.type);
+        const shows = /Dataset|CheckCache|Compare|Sampler$|CameraPath|LoadImage|Preview|^Save/.test(node.type);
+        const reports = /^Framekiln(?!.*(LoadModel|Stock))/.test(node.type);
+        const least = node === note ? (Object.keys(models).length ? 800 : 400) : 0;
+        const height = Math.max(node.computeSize()[1] + (shows ? 220 : 30), least);
+        if (top && (trains || top + height > COLUMN)) [left, top] = [left + 430, 0];
         if (node.type !== "FramekilnSelfTest") node.setSize([380, height]);
         node.pos = [40 + left, 80 + top];
-        top += tall ? COLUMN : height + GAP;
+        top += trains || shows || node === note ? COLUMN : height + GAP + (reports ? REPORT : 0);
     }
 }"""
 

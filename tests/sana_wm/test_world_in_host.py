@@ -129,13 +129,14 @@ def test_the_real_model_s_example_runs_on_a_tiny_release_of_its_name(server, tmp
     folder = tiny_sana.streaming_folder(models / "diffusers" / loader["folder"], text_encoder=False)
     Image.new("RGB", (96, 64), "teal").save(server.base / "input" / graph[find(graph, "LoadImage")]["inputs"]["image"])
     graph[find(graph, SAMPLER)]["inputs"] |= {"width": 96, "height": 64, "frames": 25}
+    gemma_name, loader["text_encoder"] = loader["text_encoder"], "none"
     assert "without the Gemma-2" in advice_without_flags(server, graph)
     assert (folder / CONVERTED).is_file()
 
     gemma = tiny_sana.single_files(tmp_path)["text_encoder"]
     (models / "text_encoders").mkdir(exist_ok=True)
-    shutil.copy(gemma, models / "text_encoders")
-    loader["text_encoder"] = gemma.name
+    shutil.copy(gemma, models / "text_encoders" / gemma_name)
+    loader["text_encoder"] = gemma_name
     assert "in models/text_encoders/gemma2_tokenizer" in advice_without_flags(server, graph)
     shutil.copytree(tmp_path / "gemma2_tokenizer", models / "text_encoders/gemma2_tokenizer")
     assert frames_of(server, graph).shape == (25, 64, 96, 3)

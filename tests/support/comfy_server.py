@@ -182,15 +182,10 @@ def downloads(entry):
 
 def list_example_files(base):
     """Empty files under the names that the examples choose, so that the page's lists hold them."""
-    folders = {"diffusion_model": "diffusion_models", "unet_name": "diffusion_models", "vision_encoder": "clip_vision"}
-    folders |= {"vae": "vae", "vae_name": "vae"}
     files = []
     for twin in (REPO / "example_workflows" / "api").glob("*.json"):
         for entry in example(twin.stem).values():
-            stated = {file["name"]: file["directory"] for file in downloads(entry)}
-            for name, value in entry["inputs"].items():
-                if isinstance(value, str) and value.endswith(".safetensors"):
-                    files.append(base / "models" / stated.get(value, folders.get(name, "text_encoders")) / value)
+            files += [base / "models" / file["directory"] / file["name"] for file in downloads(entry)]
             if entry["class_type"] == "FramekilnLoadModelFolder" and not twin.stem.endswith("_tiny"):
                 files.append(base / "models" / "diffusers" / entry["inputs"]["folder"] / "sana_dit" / "model.pt")
     for file in files:
