@@ -59,11 +59,13 @@ class Sampler(io.ComfyNode):
         start = None if start_image is None else from_tensor(start_image)
         request = Request(prompt, **take_settings(inputs, Request), start_image=start, vae=take_vae_options(inputs))
         with device_job(*MEDIA, *MODELS) as (device, bar):
+            from ..core.media.charts import to_image
             from ..core.sample.sampler import sample
 
             show = live_preview(model, bar)
             with keeping_latent(request.seed):
                 result = sample(model, request, device, profiles=folders.profiles(), progress=bar, on_estimate=show)
+            bar.preview(to_image(result.pixels[0, 0]))  # The page keeps the last preview on the node.
         if start_image is not None:
             note_unused_pictures(start_image, result.report)
         report = printable(result.describe())
@@ -99,7 +101,8 @@ class DecodeLatent(io.ComfyNode):
 
             pixels = decode_all(model, from_raw(model, latent["samples"], "The latent"), options, device, report, bar)
         images = pixels.flatten(0, 1)
-        text = printable(report.text(f"{len(images)} images of {images.shape[2]}x{images.shape[1]}"))
+        count = "1 image" if len(images) == 1 else f"{len(images)} images"
+        text = printable(report.text(f"{count} of {images.shape[2]}x{images.shape[1]}"))
         return io.NodeOutput(images, text, ui=shown(text))
 
 

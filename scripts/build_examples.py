@@ -39,10 +39,13 @@ _ARRANGE = """([text, models]) => {
     let [left, top] = [0, 0];
     for (const node of order) {
         if (models[node.id]) node.properties.models = models[node.id];
+        // Otherwise a list that a link feeds keeps the name of some other example's file.
+        const fed = widget => node.inputs.some(input => input.name === widget.name && input.link != null);
+        node.widgets?.filter(widget => widget.type === "combo" && fed(widget)).forEach(w => (w.value = "none"));
         const trains = /TrainLora|LoraFromFolder/.test(node.type);
-        const shows = /Dataset|CheckCache|Compare|Sampler$|CameraPath|LoadImage|Preview|^Save/.test(node.type);
+        const shows = /Dataset|CheckCache|Compare|Inspect|Sampler$|CameraPath|LoadImage|Preview|^Save/.test(node.type);
         const reports = /^Framekiln(?!.*(LoadModel|Stock))/.test(node.type);
-        const least = node === note ? (Object.keys(models).length ? 800 : 400) : 0;
+        const least = node === note ? (Object.keys(models).length ? 600 : 300) : 0;
         const height = Math.max(node.computeSize()[1] + (shows ? 220 : 30), least);
         if (top && (trains || top + height > COLUMN)) [left, top] = [left + 430, 0];
         if (node.type !== "FramekilnSelfTest") node.setSize([380, height]);

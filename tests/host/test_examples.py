@@ -168,13 +168,23 @@ def test_lora_from_folder_shows_eight_inputs_unfolds_the_rest_and_has_the_panel(
     assert ui.errors == []
 
 
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if name.endswith("_tiny")])
+def tiny_cases():
+    """Vue draws slowly, so it takes most of its turns among the slow tests."""
+    names = [name for name in EXAMPLES if name.endswith("_tiny")]
+    quick = {"world_tiny", "train_stock_tiny"}
+    in_vue = [pytest.param("vue", name, marks=() if name in quick else pytest.mark.slow) for name in names]
+    return [*(("classic", name) for name in names), *in_vue]
+
+
+@pytest.mark.parametrize(("ui", "name"), tiny_cases(), indirect=["ui"])
 def test_a_tiny_example_runs_and_its_nodes_grow_without_overlaps(server, ui, name):
     graph = example(name)
     ui.open(workflow_of(name))
     for key, entry in graph.items():
-        inputs = entry["inputs"]
-        ui.set(key, **{setting: value for setting, value in BRIEF.items() if setting in inputs})
+        if brief := {setting: value for setting, value in BRIEF.items() if setting in entry["inputs"]}:
+            ui.set(key, **brief)
+        if entry["inputs"].get("preview_prompts"):
+            ui.set(key, preview_steps=1)
     outputs = run_in_page(server, ui)
     saved = [file for output in outputs.values() for file in output.get("images", []) + output.get("files", [])]
     assert any(file["type"] == "output" for file in saved)
@@ -217,9 +227,9 @@ def test_the_nodes_say_what_they_leave_out_and_notice_a_deleted_cache(server, ui
     until_reported(ui, "8", "An earlier MagCache node on this model was replaced")
     until_reported(ui, "10", "Only the first of the 3 start pictures was used")
     until_reported(ui, "10", "cut 64% of it off the top and bottom")
-    until_reported(ui, "11", "1 images of 80x48")
+    until_reported(ui, "11", "1 image of 80x48")
     until_reported(ui, "13", "The streaming mode leaves out the last 16: add 8 frames")
-    assert "10" in ui.page.evaluate("previewed")
+    assert ui.page.evaluate("previewed") == ["10"] * 3, "one for each step, and the result"
 
     shutil.rmtree(folder := server.base / "output/framekiln/cache" / cache)
     run_in_page(server, ui)
