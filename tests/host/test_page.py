@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 from browser import browser
-from comfy_server import node
+from comfy_server import example, find, node
 from kit import pictures
 from trainer_graph import MARKUP, TRAINER, run_of, steps_logged, trainer_graphs
 
@@ -126,14 +126,16 @@ def test_a_run_is_followed_and_steered_through_an_undo_a_cancel_and_a_reload(ser
     assert panel.shows(status="not started")
     few = {"model", "cache", "run_name", "steps", "rank", "learning_rate", "task", "preview_prompts", "on_change"}
     assert ui.shown_inputs(TRAINER) == few
+    queued = ui.prompt()
+    hold_the_queue(server)
+    ui.queue()
+    assert panel.shows(status="queued")
     watch = """status => new MutationObserver(() => seen.push(status.textContent))
         .observe(status, { childList: true }, window.seen = [])"""
     panel.part(".framekiln-status").evaluate(watch)
-    queued = ui.prompt()
-    ui.queue()
+    server.cancel()
     assert panel.shows(status="training", speed="step", ram="GB")
-    first, *later = ui.page.evaluate("seen")
-    assert first.startswith(("queued", "preparing", "working")) and "not started" not in later
+    assert "not started" not in ui.page.evaluate("seen")
     assert MARKUP in report(ui, DATASET, "Skipped")
 
     ui.checkpoint()
@@ -187,6 +189,7 @@ def test_each_node_shows_its_own_run_and_each_tab_its_own_reports(server, graph,
     twins["14"] = node(TRAINER, **other["4"]["inputs"] | {"cache": ["13", 0]})
     linked = graph(run_name=["9", 0], steps=1) | {"9": node("PrimitiveString", value=f"linked {mode}")}
     ui.open(linked)
+    ui.page.evaluate("app.nodeOutputs = {}")  # The host's import keeps the last tab's.
     elsewhere, panel = ui.tab, Panel(ui)
     ui.open(twins)
     home = ui.tab
@@ -262,8 +265,7 @@ def test_a_changed_run_says_what_became_of_it(server, graph, ui, mode):
 def test_numbers_stay_as_typed_and_a_zero_says_what_it_became(server, graph, ui, mode):
     sizes = {"width": 0, "height": 32, "frames": 0, "steps": 1, "cfg": 0, "seed": 1}
     workflow = graph(run_name=f"numbers {mode}", steps=1, rank=0)
-    workflow["5"] = node("FramekilnMagCache", model=["4", 0], method="forecast", preset="balanced", budget=0)
-    workflow["6"] = node("FramekilnSampler", model=["5", 0], prompt="a ring", negative="", **sizes)
+    workflow["6"] = node("FramekilnSampler", model=["4", 0], prompt="a ring", negative="", **sizes)
     ui.open(workflow | {"7": node("PreviewImage", images=["6", 0])})
     server.until(lambda: "learning_rate (0 = auto)" in ui.labels(TRAINER))
     for typed in ("1.25e-5", "4e-7", "0"):
@@ -283,9 +285,18 @@ def test_numbers_stay_as_typed_and_a_zero_says_what_it_became(server, graph, ui,
     view.locator("summary").click()
     assert view.get_by_text("optimizer: adamw").is_visible()
 
-    assert report(ui, "5", "forecast")
-    ui.on_node("5", "node => { node.mode = LiteGraph.BYPASS ?? 4 }")
-    assert report(ui, "5", "Bypassed") == "Bypassed."
+
+def test_magcache_on_a_stock_model_reports_until_it_is_bypassed(server, ui, mode):
+    workflow = example("train_stock_tiny")
+    key = find(workflow, "FramekilnLoraFromFolder")
+    settings = {"method": "forecast", "preset": "balanced", "budget": 0}
+    workflow[key] = node("FramekilnMagCache", model=workflow[key]["inputs"]["model"], **settings)
+    workflow[find(workflow, "KSampler")]["inputs"] |= {"steps": 4, "cfg": 1}
+    ui.open(workflow)
+    run(ui, server)
+    assert report(ui, key, "forecast")
+    ui.on_node(key, "node => { node.mode = 4 }")
+    assert report(ui, key, "Bypassed") == "Bypassed."
 
 
 def test_a_long_report_leads_with_its_faults_and_scrolls(server, graph, ui, mode):

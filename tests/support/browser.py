@@ -44,10 +44,11 @@ class Page:
         self.page.wait_for_function("!window.app.extensionManager.spinner")
 
     def open(self, workflow):
-        """A workflow in the page's format or the API's. Returns the node types that the page does not know."""
+        """In a new tab, in the page's format or the API's. Returns the node types that the page does not know."""
+        before = self.tab
         script = "w => app.loadGraphData(w)" if "nodes" in workflow else "w => app.loadApiJson(w, 'test')"
         self.page.evaluate(f"async w => {{ await ({script})(w); }}", workflow)
-        self.page.wait_for_function("app.extensionManager.workflow.activeWorkflow.activeState.id === app.rootGraph.id")
+        self.page.wait_for_function("tab => app.extensionManager.workflow.activeWorkflow.path !== tab", arg=before)
         kinds = (
             [entry["type"] for entry in workflow["nodes"]]
             if "nodes" in workflow
