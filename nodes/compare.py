@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from comfy_api.latest import io
+from comfy_api.latest import io, ui
 
 from ..core.errors import KilnError
 from ..core.report import printable
@@ -52,7 +52,7 @@ class Compare(io.ComfyNode):
                 ),
                 io.String.Input("strengths", default="1", tooltip="Of the LoRAs, and a row each, such as: 0.5, 1."),
                 setting_input(CompareSettings, "checkpoints", optional=True),
-                setting_input(Request, "seed", optional=True),
+                setting_input(CompareSettings, "seed", optional=True),
                 io.Image.Input("image", optional=True, tooltip="The first frame of a clip, or the picture to edit."),
                 *advanced_inputs(Request, "negative", "width", "height", "frames", "steps", "cfg", "solver", "shift"),
                 *vae_inputs(),
@@ -96,9 +96,15 @@ class Compare(io.ComfyNode):
         if image is not None and len(image) > 1:
             report.note(f"Only the first of the {len(image)} images was used.")
         text = printable(report.text(comparison.outcome(f"output/framekiln/{file.parent.name}/{file.name}")))
-        served = folders.served([file])
-        ui = shown(text, images=served, animated=[comparison.length > 1], files=served, defaults=[report.defaults])
-        return io.NodeOutput(to_tensor(list(comparison.frames())), text, ui=ui)
+        grid, served = to_tensor(list(comparison.frames())), folders.served([file])
+        pictures = {"images": served} if len(grid) == 1 else _animation(grid, subject.fps)
+        return io.NodeOutput(grid, text, ui=shown(text, files=served, defaults=[report.defaults]) | pictures)
+
+
+def _animation(frames: torch.Tensor, fps: int) -> dict[str, Any]:
+    """A WebP, as the Vue nodes play an MP4 only on a node that has a VIDEO input."""
+    saved = ui.ImageSaveHelper.save_animated_webp(frames, "framekiln", io.FolderType.temp, None, fps, False, 90, 0)
+    return ui.SavedImages([saved], is_animated=True).as_dict()
 
 
 def _subject(model: Any, trainable: Any) -> "Subject":

@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_accelerators(parser)
     options.add_loras(parser, "to have in every cell")
     group = parser.add_argument_group("sampling")
-    add_flags(group, Request, *(name for name in declared(Request) if name != "batch"))
+    add_flags(group, Request, *(name for name in declared(Request) if name not in ("batch", "seed")))
     group.add_argument("--image", type=path, metavar="FILE", help="The first frame of a clip, or the picture to edit.")
     parser.set_defaults(task=None)
 

@@ -26,7 +26,7 @@ class Grid:
         """A column's label is a few short lines. A row has its label and the size of its cells."""
         widest = max(width for _, (width, _) in rows)
         self.lettering = letters = Lettering(max(_LEAST_LETTERS, widest // _CELL_PER_LETTER))
-        pitch = _GAP + max(widest, *(letters.width(line) for lines in columns for line in lines))
+        pitch = _GAP + max(widest, *(letters.width(line) + _GAP for lines in columns for line in lines))
         room = max(_LEAST_WIDTH, len(columns) * pitch - _GAP)
         lefts = [_GAP + column * pitch for column in range(len(columns))]
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from ..errors import KilnError
-from ..limits import within
-from .declaring import setting
+from ..limits import MAX_SEED, within
+from .declaring import check, setting
 
 BEST, LAST, ALL = "best", "last", "all"
 USUAL_COLUMNS = 6
@@ -22,8 +22,12 @@ class CompareSettings:
         f"Steps, {BEST}, {LAST} or {ALL}, such as: 500, 1000, {BEST}. "
         f"Empty is up to {USUAL_COLUMNS} from across the run, with the best and the last.",
     )
+    seed: int | None = setting(
+        None, "Of every row.", 0, MAX_SEED, unset="0, or with the run's preview prompts their own"
+    )
 
     def __post_init__(self) -> None:
+        check(self)
         for strength in self.strengths:
             within("LoRA strength", strength, -100, 100)
         for word in self.chosen():

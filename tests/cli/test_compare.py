@@ -38,7 +38,7 @@ def trained(folder, name, source, **settings):
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compare")
     source = kit.pictures(folder / "pictures", 2, (32, 32))
-    return trained(folder, "tiny-anima", source, steps=3, save_every=2, preview_prompts=("a ring --s 1 --d 7",))
+    return trained(folder, "tiny-anima", source, steps=3, save_every=2, seed=7, preview_prompts=("a ring --s 1",))
 
 
 def test_a_grids_cells_are_the_pictures_sampled_one_at_a_time(run, tmp_path, capsys, monkeypatch):
@@ -69,6 +69,7 @@ def test_a_damaged_checkpoint_and_a_users_picture_are_spared(run, tmp_path, caps
     Image.new("RGB", (8, 8)).save(tmp_path / "mine.png")
     made = command(capsys, "compare", *ANIMA, "--run", run.folder, "--lora", run.lora, "--out", tmp_path / "mine.png")
     assert [(cell["prompt"], cell["failed"]) for cell in made["cells"]] == [("a ring", each) for each in (0, 1, 0)]
+    assert {cell["seed"] for cell in made["cells"]} == {7}
     notes = " ".join(made["notes"])
     assert "step-000001.safetensors is damaged" in notes and "Step 2 at strength 1 failed" in notes
     assert Path(made["picture"]).name == "mine-001.png" and Image.open(tmp_path / "mine.png").size == (8, 8)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from ...train.run.folder import Run
 from .columns import Column, columns_of
 from .subject import Subject
 
+_OF_PREVIEWS = ("negative", "steps", "cfg", "width", "height", "frames")
 _LARGEST_PICTURE = 12_000
 _LARGEST_CLIP = 3600
 """Pixels of cells along a side. With its labels, a clip then stays near the 4096 that players take."""
@@ -123,7 +124,7 @@ def runs_at(folder: Path, experts: int) -> list[Run]:
 def compare_checkpoints(
     subject: Subject, runs: Sequence[Run], settings: CompareSettings, shared: Request, progress: Progress = silent
 ) -> Comparison:
-    """`shared` holds what the prompts have in common. Whatever can be refused is, before the first sample."""
+    """`shared` holds what the prompts have in common, but for the seed. Mistakes are refused before any sample."""
     report = Report()
     columns = columns_of(runs, settings.chosen(), report)
     subject = _as_base(subject, runs, report)
@@ -136,7 +137,7 @@ def compare_checkpoints(
     cells = _sampled(subject, columns, rows, sizes, progress, report)
 
     labels = [_label(row, settings) for row in rows]
-    title = f"{runs[0].folder.name} on {subject.name}, seed {shared.seed}"
+    title = f"{runs[0].folder.name} on {subject.name}"
     grid = Grid(title, [column.label for column in columns], list(zip(labels, sizes, strict=True)))
     if lacking := "".join(sorted(grid.lettering.lacking)):
         report.note(f"No font on this machine has {lacking[:20]}, so the labels give their codes: install Noto Sans.")
@@ -160,6 +161,11 @@ def _rows(subject: Subject, run: Run, settings: CompareSettings, shared: Request
     trained = (run.recorded() or {})["settings"]
     if not (lines := settings.prompts or trained.get("preview_prompts")):
         raise KilnError(f"There is no prompt, and {run.folder.name} has no preview prompts to use: give one.")
+    if not settings.prompts:
+        unset = (name for name in _OF_PREVIEWS if getattr(shared, name) in (None, ""))
+        shared = replace(shared, **{name: trained[key] for name in unset if (key := f"preview_{name}") in trained})
+    default_seed = 0 if settings.prompts else trained["seed"]
+    shared = replace(shared, seed=default_seed if settings.seed is None else settings.seed)
     if trained.get("task") == "image-to-video" and shared.start_image is None:
         raise KilnError(f"{run.folder.name} was trained for image-to-video: give an image to start from.")
     rows = []
@@ -174,8 +180,11 @@ def _rows(subject: Subject, run: Run, settings: CompareSettings, shared: Request
 
 
 def _label(row: Row, settings: CompareSettings) -> str:
-    line = row.line.strip() or "(no prompt)"
-    return line if settings.strengths == (1,) else f"strength {row.strength:g}: {line}"
+    """The prompt goes last, as a long one is cut short."""
+    own = {OPTIONS[name]: value for name, value in PreviewLine.parse(row.line).options if name in OPTIONS}
+    facts = {"strength": f"{row.strength:g}"} if settings.strengths != (1,) else {}
+    facts |= {"seed": str(row.request.seed)} | {name: value[:40] for name, value in own.items()}
+    return f"{', '.join(f'{name} {value}' for name, value in facts.items())}: {row.request.prompt or '(no prompt)'}"
 
 
 def _sizes(rows: Sequence[Row], columns: int, report: Report) -> list[Size]:

@@ -91,7 +91,8 @@ class FamilySubject:
 
     def sample(self, request: Request, encoded: None, progress: Progress, report: Report) -> Tensor:
         result = sample(replace(self.model, step_cache=None), request, self.device, progress=progress)
-        report.add(result.report)
+        engaged = {name: how for name, how in result.report.engaged.items() if not name.startswith("LoRA ")}
+        report.add(replace(result.report, engaged=engaged))  # The grid's labels name the LoRAs.
         return self.rounding(result.pixels[0] * 255)
 
     def fields(self, request: Request) -> dict[str, object]:

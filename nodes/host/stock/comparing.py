@@ -11,6 +11,7 @@ from ....core.data.pixels import fit
 from ....core.errors import KilnError
 from ....core.progress import Progress
 from ....core.report import Report
+from ....core.settings.framing import describe_crop
 from ....core.settings.request import Request
 from . import preview
 from .encoders import StockEncoders
@@ -76,7 +77,10 @@ class StockSubject:
             )
         if image is None:
             return filled
-        image = fit(image, (request.width or width, request.height or height))
+        size = request.width or width, request.height or height
+        if crop := describe_crop(image.size, size, step):
+            report.note(crop)
+        image = fit(image, size)
         if filled.references:
             return replace(filled, start_image=None, references=(image,))
         if not stock.recipe.start:
