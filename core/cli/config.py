@@ -40,13 +40,14 @@ class Reading:
 
 
 class Config:
-    def __init__(self, parser: ArgumentParser, training: Collection[str]) -> None:
+    def __init__(self, parser: ArgumentParser, training: Collection[str], apart: Collection[str] = ()) -> None:
         """From now on the parser requires no flag, and one that is not passed is None.
 
-        `training` are the keys of `train`. A command passes over those for which it has no flag.
+        `training` are the keys of `train`. A command passes over those for which it has no flag, and those
+        that are `apart`, as its flags of these names mean something else.
         """
         self._training = training
-        self._actions = actions_of(parser)
+        self._actions = {key: each for key, each in actions_of(parser).items() if key in training and key not in apart}
         self._defaults = {action.dest: action.default for action in self._actions.values()}
         self._required = [key for key, action in self._actions.items() if action.required]
         for action in parser._actions:
@@ -109,13 +110,14 @@ class Config:
             return self._of_run(args.config, args) if args.config.is_dir() else self._of_file(args.config, args)
         if not getattr(args, "run", None) or not self._missing(args):
             return Reading()
-        origins = [args.run, *(args.fork_from.absolute().parents[:2] if args.fork_from else ())]
+        origins = [args.run, *(file.absolute().parents[:2] if (file := getattr(args, "fork_from", None)) else ())]
         if origin := next(filter(_run_folder, origins), None):
             reading = self._of_run(origin, args)
-            if reading.flags.get("low_noise_model") and (named := _EXPERTS_RUN.fullmatch(os.path.abspath(args.run))):
+            named = "run" in self._actions and _EXPERTS_RUN.fullmatch(os.path.abspath(args.run))
+            if named and reading.flags.get("low_noise_model"):
                 args.run, args.fork_number = Path(named[1]), named[2] or ""  # Two experts' runs go on together.
             return reading
-        if args.source:
+        if getattr(args, "source", None):
             return Reading()
         raise _no_run(args.run)
 
@@ -175,7 +177,7 @@ def _run_folder(name: Path) -> Path | None:
 def _no_run(folder: Path) -> KilnError:
     return KilnError(
         f"{folder} has no {FILE}, which a run writes when it starts: "
-        "name a run's folder, or give SOURCE, --model and the other flags."
+        "name a run's folder, or give the command's other flags."
     )
 
 

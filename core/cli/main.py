@@ -30,8 +30,8 @@ COMMANDS = {
     "world": world,
     "selftest": selftest,
 }
-_CONFIGURED = ("dataset", "cache", "check", "train")
-"""They take --config."""
+_CONFIGURED = {"dataset": (), "cache": (), "check": (), "train": (), "compare": ("run", "seed", "steps", "frames")}
+"""They take --config, but not for these flags."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,8 +58,8 @@ def parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as one JSON object")
     training = actions_of(commands.choices["train"]).keys()
-    for name in _CONFIGURED:
-        commands.choices[name].set_defaults(flags=Config(commands.choices[name], training))
+    for name, apart in _CONFIGURED.items():
+        commands.choices[name].set_defaults(flags=Config(commands.choices[name], training, apart))
     return root
 
 

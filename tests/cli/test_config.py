@@ -47,6 +47,8 @@ def test_the_file_holds_what_is_in_force_after_a_change(folder, capsys):
     command(capsys, "train", "--run", "early", "--fork-from", "run/checkpoints/step-000001.safetensors")
     assert [kept(run) for run in ("run", "run-2", "early")] == [(0.01, True, 2), (0.01, False, 3), (0.01, True, 2)]
     assert "Continued from step 3." in command(capsys, "train", "--run", "run-2", "--steps", 4)["notes"]
+    flags = ["--prompt", "a ring --s 1 --w 32 --h 32", "--checkpoints", "last", "--out", "grid.png"]
+    assert len(command(capsys, "compare", "--run", "run", *flags)["cells"]) == 2
 
 
 def test_a_flag_wins_over_the_file_even_at_its_default(folder, capsys):
