@@ -191,14 +191,15 @@ def test_each_node_shows_its_own_run_and_each_tab_its_own_reports(server, graph,
     ui.open(linked)
     ui.page.evaluate("app.nodeOutputs = {}")  # The host's import keeps the last tab's.
     elsewhere, panel = ui.tab, Panel(ui)
+    ui.open({"nodes": [], "links": []})  # ComfyUI 0.30 may write an imported API graph into the tab before it too.
     ui.open(twins)
     home = ui.tab
-    assert home != elsewhere
 
     hold_the_queue(server)
     ui.queue()
     assert Panel(ui, "4").shows(status="queued")
     ui.switch_to(elsewhere)
+    assert ui.prompt().keys() == linked.keys()
     server.cancel()
     server.until(lambda: not server.call("/prompt")["exec_info"]["queue_remaining"])
     assert panel.shows(status="not started") and panel.title() == ""
