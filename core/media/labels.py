@@ -36,7 +36,8 @@ class Lettering:
 
     def lines(self, text: str, width: int, most: int = 1) -> list[str]:
         """Broken at blanks where there are any. What does not fit ends in dots."""
-        rest, lines = "".join(map(self._legible, _tidy(text))), []
+        rest = "".join(map(self._legible, _tidy(text)))
+        lines: list[str] = []
         while self.width(rest) > width:
             last = len(lines) + 1 == most
             room = width - last * self.width(_ELLIPSIS)

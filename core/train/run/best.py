@@ -83,7 +83,8 @@ def best_checkpoint(run: Run, events: Sequence[Event]) -> Verdict:
         return Verdict("Nothing is held out: set a validation split, or judge by eye with Compare Checkpoints.", 0)
     file = run.best if current_best(run) == best else _twin(run, best)
     reason = _why(best, losses) + (f" {_luck(files)}" if 0 < files <= _FEW_FILES else "")
-    return Verdict(reason, files, best.step, file and run.relative(file), best.validation_loss, losses.get(0))
+    name = run.relative(file) if file else None
+    return Verdict(reason, files, best.step, name, best.validation_loss, losses.get(0))
 
 
 def _why(best: Best, losses: dict[int, float]) -> str:

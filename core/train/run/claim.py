@@ -1,7 +1,6 @@
 """Starting a run in a folder, continuing it with or without a change, or refusing to."""
 
 import uuid
-from collections.abc import Iterable
 from datetime import date
 from typing import Any
 
@@ -139,7 +138,7 @@ def _forget_other_previews(run: Run, step: int, before: dict[str, Any], now: dic
     """Those of the saved step that are no longer what is asked for, so that they are made again."""
     shared = [name for name in now if name.startswith("preview_") and name not in ("preview_prompts", "preview_every")]
     same = all(before.get(name) == now[name] for name in shared)
-    valid: Iterable[tuple[int, str]] = list(enumerate(now["preview_prompts"])) if same else ()
+    valid: list[tuple[int, Any]] = list(enumerate(now["preview_prompts"])) if same else []
 
     def outdated(event: Event) -> bool:
         shown = event["event"] in ("preview", "preview_failed") and event["step"] == step
