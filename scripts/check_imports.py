@@ -17,7 +17,7 @@ LAYERS = [
     ["core.share"],
     ["core.accel"],
     ["core.train"],
-    ["core.cache"],
+    ["core.cache", "core.curate"],
     ["core.data"],
     ["core.media", "core.weights"],
     ["core.settings"],

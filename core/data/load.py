@@ -3,8 +3,9 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ..errors import KilnError
 from ..media.probe import Prober
@@ -27,6 +28,17 @@ from .types import Clip, Dataset, Item
 _ITEMS_PER_REPORT = 1000
 
 
+@dataclass(frozen=True)
+class Sources:
+    """The files that a source leads to. Only configs and metadata files have been opened."""
+
+    options: DatasetOptions
+    source: Path
+    subsets: list[Subset]
+    scanner: Scanner
+    notes: Notes
+
+
 def load_dataset(
     options: DatasetOptions,
     spec: MediaSpec,
@@ -36,6 +48,13 @@ def load_dataset(
     progress: Progress = silent,
 ) -> Dataset:
     """Read a folder, a config or a metadata file. With `memo_dir`, unchanged files are not opened again."""
+    sources = find_sources(options, spec, roots, progress)
+    dataset, captioned = read_sources(sources, spec, memo_dir, progress)
+    _check_trainable(dataset, sources.source, captioned, sources.notes)
+    return dataset
+
+
+def find_sources(options: DatasetOptions, spec: MediaSpec, roots: Roots, progress: Progress = silent) -> Sources:
     option_settings(options)
     source = roots.check(options.source)
     scanner, notes = Scanner(roots, progress), Notes(base_folder(source))
@@ -43,6 +62,12 @@ def load_dataset(
     if options.resolution or options.resolutions:
         keys.pop("resolution", None)
     subsets = discover(source, scanner, notes, spec.references > 0, options.reference_folders, keys)
+    return Sources(options, source, subsets, scanner, notes)
+
+
+def read_sources(sources: Sources, spec: MediaSpec, memo_dir: Path | None, progress: Progress) -> tuple[Dataset, bool]:
+    """The dataset, even if nothing in it can be trained on, and whether any item has a caption."""
+    options, source, subsets, notes = sources.options, sources.source, sources.subsets, sources.notes
     parts = [(subset, rules) for subset in subsets for rules in rules_for(subset, options, spec, notes)]
     _check_epoch(sum(_expected_samples(subset, rules) for subset, rules in parts), source)
     _check_class_word(parts, options, notes)
@@ -51,7 +76,7 @@ def load_dataset(
     try:
         contents = _read(parts, memo, progress)
     finally:
-        memo.save(scanner.seen)
+        memo.save(sources.scanner.seen)
 
     subsets = without_strays([subset for subset, _ in parts], contents, notes)
     parts = [(subset, rules) for subset, (_, rules) in zip(subsets, parts, strict=True)]
@@ -82,8 +107,7 @@ def load_dataset(
     if len(triggers) == 1 and all(triggers) and not options.trigger_word:
         options = replace(options, trigger_word=triggers.pop())
     dataset = Dataset(options, tuple(items), notes.skipped(), notes.warnings(), tuple(dict.fromkeys(clips)))
-    _check_trainable(dataset, source, captioned, notes)
-    return dataset
+    return dataset, captioned
 
 
 def fingerprint(source: Path, roots: Roots = ANYWHERE, reference_folders: str = "") -> str:
@@ -118,8 +142,12 @@ def _read(parts: Sequence[tuple[Subset, Rules]], memo: ProbeCache, progress: Pro
     return Contents(
         pictures=memo.read("pictures", pictures, Prober(motion=False), progress),
         motion=memo.read("pictures and clips", motion, Prober(motion=True), progress),
-        captions=memo.read("captions", captions, lambda path, _: read_text(path, MAX_CAPTION_BYTES), progress),
+        captions=read_captions(memo, captions, progress),
     )
+
+
+def read_captions(memo: ProbeCache, files: Sequence[File], progress: Progress) -> dict[str, Any]:
+    return memo.read("captions", files, lambda path, _: read_text(path, MAX_CAPTION_BYTES), progress)
 
 
 def _name_copies(items: Sequence[Item], notes: Notes) -> None:

@@ -10,6 +10,7 @@ from .types import Skipped
 
 OURS = "Framekiln's own"
 """The category of skipped files that Framekiln wrote."""
+LEFT_OUT = "left out"
 NOT_NEEDED = "not needed"
 UNUSED_REFERENCE = "unused reference"
 
@@ -58,6 +59,10 @@ class Notes:
             printable(f"{problem} ({len(names)}): {', '.join(names)}" if names else problem)
             for problem, names in self._warnings.items()
         )
+
+    def named(self) -> dict[str, list[str]]:
+        """Each problem with the short names of its files. A plain warning has none."""
+        return {problem: list(names) for problem, names in self._warnings.items()}
 
     def skipped(self) -> tuple[Skipped, ...]:
         return tuple(Skipped(Path(path), printable(reason)) for path, reason in sorted(self._skipped))

@@ -18,7 +18,7 @@ from ..progress import Progress, silent
 from ..report import escaped, one_line
 from ..threads import for_each
 from .batches import steps_per_epoch
-from .notes import NOT_NEEDED, OURS, UNUSED_REFERENCE, base_folder, count_reasons, counted, short_name
+from .notes import LEFT_OUT, NOT_NEEDED, OURS, UNUSED_REFERENCE, base_folder, count_reasons, counted, short_name
 from .pixels import load_pixels, pixel_key, reference_items
 from .sources.outputs import EXPORT_MARKER
 from .types import Dataset, Item, Skipped
@@ -217,7 +217,7 @@ def _skipped_rows(skipped: Sequence[Skipped], base: Path) -> list[str]:
     rows = []
     by_design = defaultdict(list)
     for entry in skipped:
-        if entry.reason.startswith((NOT_NEEDED, OURS, "switched off", f"{UNUSED_REFERENCE}: the model")):
+        if entry.reason.startswith((LEFT_OUT, NOT_NEEDED, OURS, "switched off", f"{UNUSED_REFERENCE}: the model")):
             by_design[entry.path.parent, entry.reason].append(entry.path)
         else:
             rows.append(f"{short_name(entry.path, base)}: {entry.reason}")

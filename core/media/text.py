@@ -33,6 +33,10 @@ def decode_text(data: bytes) -> Text:
     if not encoding:
         raise Unusable("not text: it holds binary data")
     content = data.decode(encoding, "replace").replace("\ufeff", "").rstrip(_PADDING)
-    if _BINARY.search(content):
+    if is_binary(content):
         raise Unusable("not text: it holds binary data, or mixes encodings")
     return Text(content.replace("\r\n", "\n").replace("\r", "\n"), "" if encoding.lower() in _CERTAIN else encoding)
+
+
+def is_binary(text: str) -> bool:
+    return bool(_BINARY.search(text))

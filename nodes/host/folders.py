@@ -64,11 +64,20 @@ def tokenizer_homes() -> list[Path]:
     return [Path(folder_paths.__file__).parent, *map(Path, folder_paths.get_folder_paths("text_encoders"))]
 
 
-def _data_folders() -> list[Path]:
+def dataset_folders() -> list[Path]:
+    """Where the user's datasets are kept. New ones go in the first."""
     known = "datasets" in folder_paths.folder_names_and_paths
     datasets = folder_paths.get_folder_paths("datasets") if known else []
-    folders = [*datasets, folder_paths.get_input_directory(), folder_paths.get_output_directory()]
-    return [*map(Path, folders), _EXAMPLE_DATASETS]
+    return [*map(Path, datasets), Path(folder_paths.get_input_directory())]
+
+
+def _data_folders() -> list[Path]:
+    return [*dataset_folders(), Path(folder_paths.get_output_directory()), _EXAMPLE_DATASETS]
+
+
+def editable_roots() -> Roots:
+    """Where captions and uploads may be written: not among the runs and caches, nor in the pack itself."""
+    return Roots(dataset_folders(), _ADD_A_ROOT)
 
 
 def data_roots() -> Roots:

@@ -30,8 +30,10 @@ Reader = Callable[[str, Callable[[], None]], tuple[Any, ...]]
 class ProbeCache:
     """Results by kind and path, each with the stamp that its file had. Without a folder, nothing outlives it."""
 
-    def __init__(self, folder: Path | None, source: Path) -> None:
-        self._path = folder and folder / f"{hashlib.sha256(os.fsencode(source)).hexdigest()[:32]}.json"
+    def __init__(self, folder: Path | None, source: Path, purpose: str = "") -> None:
+        """Each `purpose` has a file of its own, so that none has to parse the others' results."""
+        key = hashlib.sha256(os.fsencode(source) + purpose.encode()).hexdigest()[:32]
+        self._path = folder and folder / f"{key}.json"
         self._kinds: dict[str, dict[str, list[Any]]] = _load(self._path) if self._path else {}
         self._changed = False
 

@@ -180,7 +180,7 @@ class _Pairer:
 
     def _open(self, folder: Path, targets: Iterable[str]) -> _ReferenceFolder:
         listing = self._scanner.listing(folder)
-        self._offered.update(listing.files[name].path for name in listing.media)
+        self._offered.update(str(listing.folder / name) for name in listing.media)
         self._by_name.add(str(listing.folder))
         self._notes.name("References are read, in this order, from" if self._pairing.wanted else NOT_USED, folder)
         return _ReferenceFolder(listing, targets)

@@ -13,6 +13,10 @@ from ...errors import KilnError
 from ...media.types import MEDIA_SUFFIXES, suffix_of
 from ...paths import Roots
 from ...progress import Progress, silent
+from ..notes import LEFT_OUT
+
+LEFT_OUT_SUFFIX = ".left-out"
+"""Added to a picture's or clip's name, it hides the file from every trainer."""
 
 _LITTER_PREFIXES = ("._", ".trashed-", ".pending-", "~$")
 _LITTER_FOLDERS = ("__macosx", "@eadir", "$recycle.bin", "#recycle", "system volume information", "__pycache__")
@@ -26,9 +30,16 @@ class File(NamedTuple):
     changed_ns: int = 0
     problem: str = ""
 
+    @property
+    def left_out(self) -> bool:
+        return self.problem.startswith(LEFT_OUT)
+
 
 class Listing:
-    """The names in one folder, sorted and without system litter."""
+    """The names in one folder, sorted and without system litter.
+
+    A file that is left out is listed under its former name, so that its caption, mask and references stay its own.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -38,7 +49,7 @@ class Listing:
             for entry in sorted(entries, key=lambda entry: entry.name):
                 if not _is_folder(entry):
                     if not entry.name.startswith(_LITTER_PREFIXES):
-                        self.files[entry.name] = entry
+                        self.files[self._former_name(entry.name)] = entry
                 elif not entry.name.startswith(".") and entry.name.lower() not in _LITTER_FOLDERS:
                     self.folders.append(entry.name)
 
@@ -53,6 +64,10 @@ class Listing:
             if found:
                 return found
         return None
+
+    def _former_name(self, name: str) -> str:
+        former = name.removesuffix(LEFT_OUT_SUFFIX)
+        return former if former not in self.files and suffix_of(former) in MEDIA_SUFFIXES else name
 
     @cached_property
     def _folded(self) -> dict[str, str]:
@@ -83,7 +98,11 @@ class Scanner:
         entry = listing.files[name]
         if entry.is_symlink():
             self.roots.check(Path(entry.path))
-        return self._look(entry.path)
+        file = self._look(entry.path)
+        if entry.name == name:
+            return file
+        reason = f"{LEFT_OUT}: take it back in the dataset view, or take {LEFT_OUT_SUFFIX} off its name"
+        return file._replace(path=entry.path.removesuffix(LEFT_OUT_SUFFIX), problem=reason)
 
     def file_at(self, path: Path) -> File:
         return self._look(str(self.roots.check(path)))

@@ -1,0 +1,1 @@
+"""Looking after a dataset's own files: what the dataset view and Caption Folder read and write."""
