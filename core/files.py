@@ -30,16 +30,24 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
     `durable` also survives a power cut, at the price of a disk flush; files that can be rebuilt go without.
     """
+    with partial_beside(path) as partial:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            if durable:
+                with patiently(lambda: partial.open("rb+")) as written:
+                    os.fsync(written.fileno())
+            change(path, lambda: partial.replace(path))
+        except OSError as error:
+            raise unwritable(path, error) from error
+
+
+@contextmanager
+def partial_beside(path: Path) -> Iterator[Path]:
+    """A temporary name that `sweep_partials` knows. What still has it afterwards is deleted."""
     partial = path.with_name(f".{_MACHINE}{os.getpid():08x}{uuid.uuid4().hex[16:]}{PARTIAL_SUFFIX}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
-        if durable:
-            with patiently(lambda: partial.open("rb+")) as written:
-                os.fsync(written.fileno())
-        change(path, lambda: partial.replace(path))
-    except OSError as error:
-        raise unwritable(path, error) from error
     finally:
         with suppress(OSError):
             partial.unlink()

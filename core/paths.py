@@ -13,6 +13,12 @@ _QUOTES = ('""', "''", "“”", "‘’")
 # Windows' file properties dialog wraps a path in invisible direction marks.
 _PADDING = " \t\r\n\xa0\ufeff\u200b\u200e\u200f\u202a\u202c"
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_PATH = re.compile(r"^([a-z]:)?[/\\]|[/\\]\.\.[/\\]", re.I)
+_UNSAFE_NAME = re.compile(r"[\x00-\x1f\ud800-\udfff]|^\.|\.$")
+_WINDOWS_DEVICE = re.compile(r"(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|$)", re.I)
+_FULL_WIDTH = {ord(sign): ord(sign) + 0xFEE0 for sign in '<>:"/\\|?*'}
+"""What Windows forbids in a file name, and for each a look-alike that it allows and no page takes for markup."""
+_MAX_NAME_BYTES = 200
 
 
 class Roots:
@@ -75,3 +81,16 @@ def clean_path(text: str) -> Path:
     except UnicodeError as error:
         raise KilnError(f"The path {text!r} holds a character that no file name can: type it again.") from error
     return Path(os.path.expanduser(text.replace("\\", "/")))
+
+
+def portable_name(name: str, what: str, parent: Path) -> str:
+    """`name` as an entry of `parent` that every system allows and no page takes for markup."""
+    name = name.strip()
+    entry = name.translate(_FULL_WIDTH)
+    unsafe = _PATH.search(name) or _UNSAFE_NAME.search(name) or _WINDOWS_DEVICE.match(name)
+    if not name or unsafe or len(entry.encode()) > _MAX_NAME_BYTES:
+        raise KilnError(
+            f"The {what} {name[:80]!r} cannot name a file in {parent}: use a short name on one line that is "
+            "not a path or a Windows device, with no dot at either end."
+        )
+    return entry

@@ -1,7 +1,6 @@
 """Dataset, Build Cache and Check Cache."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
@@ -10,8 +9,8 @@ from ..core.data.limits import MAX_REFERENCES
 from ..core.errors import KilnError
 from ..core.report import printable
 from ..core.requirements import MEDIA
-from ..core.settings.cache import CacheSettings, default_name
-from ..core.settings.dataset import DatasetOptions, MediaSpec
+from ..core.settings.cache import CacheSettings
+from ..core.settings.dataset import STAND_IN, DatasetOptions, MediaSpec
 from .common import (
     CATEGORY,
     KilnCache,
@@ -27,6 +26,7 @@ from .common import (
     vae_inputs,
 )
 from .host import folders, written
+from .host.dataset_view.models import note_spec
 from .host.display import shown, to_tensor
 from .host.job import Bar, job
 from .models import is_stock, training_job
@@ -36,16 +36,7 @@ ADVANCED_DATASET_INPUTS = (
     *("keep_tags", "tag_dropout", "caption_variants", "flip", "alpha_mask", "validation_split", "seed"),
     *("class_word", "reference_folders"),
 )
-_STAND_IN = MediaSpec(1024, video=True)
 DATASET_HELP = "A folder or a dataset config under ComfyUI's datasets or input folder, by name or full path."
-
-
-def named_cache(name: str) -> Path:
-    return folders.named(folders.caches(), name, "cache name", ("latents", "text", "start", "mask", "sound", "probes"))
-
-
-def cache_folder(source: Path, name: str = "") -> Path:
-    return named_cache(name.strip() or default_name(source))
 
 
 def is_from_graph(cache: Any) -> bool:
@@ -60,18 +51,25 @@ def graph_cache_for(model: Any, cache: Any) -> Any:
 
 
 def read_dataset(options: DatasetOptions, spec: MediaSpec, bar: Bar) -> Any:
+    """For a model."""
+    note_spec(options.source, spec)
+    return _read(options, spec, bar)
+
+
+def _read(options: DatasetOptions, spec: MediaSpec, bar: Bar) -> Any:
     from ..core.data.load import load_dataset
 
-    memo = cache_folder(options.source) / "probes"
-    return load_dataset(options, spec, roots=folders.data_roots(), memo_dir=memo, progress=bar)
+    return load_dataset(
+        options, spec, roots=folders.data_roots(), memo_dir=folders.probes(options.source), progress=bar
+    )
 
 
 def read_without_model(options: DatasetOptions, bar: Bar) -> tuple[Any, str]:
     """What is wrong with the references is only told, as the model may turn out to take none."""
     try:
-        return read_dataset(options, replace(_STAND_IN, references=MAX_REFERENCES), bar), ""
+        return _read(options, replace(STAND_IN, references=MAX_REFERENCES), bar), ""
     except KilnError as error:
-        return read_dataset(options, _STAND_IN, bar), f"\nA model that takes references would stop here: {error}"
+        return _read(options, STAND_IN, bar), f"\nA model that takes references would stop here: {error}"
 
 
 def dataset_fingerprint(source: str | None, reference_folders: str | None = "") -> Any:
@@ -168,7 +166,7 @@ class BuildCache(io.ComfyNode):
             from ..core.cache.builder import build_cache
             from ..core.data.report import describe
 
-            folder = cache_folder(dataset.options.source, cache_name)
+            folder = folders.cache_folder(dataset.options.source, cache_name)
             used = read_dataset(dataset.options, trainable.encoders.media, bar)
             cache = build_cache(trainable.encoders, used, folder, settings, roots=folders.data_roots(), progress=bar)
             report = cache.describe() + ("" if used == dataset else f"\n\nFor {model.name}: {describe(used)}")

@@ -79,7 +79,7 @@ class LoraFromFolder(io.ComfyNode):
             from ..core.pipeline.training import Uncached
 
             read = cache(lambda: dataset.read_dataset(options, stock.media, bar))
-            data = Uncached(read, dataset.cache_folder(options.source), caching, folders.data_roots())
+            data = Uncached(read, folders.cache_folder(options.source), caching, folders.data_roots())
             trained = runs.train_runs(trainable, data, settings, run_name, cls.hidden.unique_id, bar)
             trained[-1].report.defaults |= dataset.supplied_defaults(options, stock.media)
             cached = trained[0].cache

@@ -8,7 +8,6 @@ from ..core.errors import KilnError
 from ..core.report import printable
 from ..core.settings.dataset import DatasetOptions
 from .common import CATEGORY, NONE, KilnCache, KilnModel, advanced, advanced_inputs, choice, report_output
-from .dataset import named_cache
 from .host import folders, written
 from .host.display import shown
 from .models import is_host_model, stock_job
@@ -97,7 +96,7 @@ class CacheFromGraph(io.ComfyNode):
         with stock_job():
             from .host.stock.graph_cache import from_graph
 
-            folder = named_cache(inputs.get("cache_name", "").strip() or "from-graph")
+            folder = folders.named_cache(inputs.get("cache_name", "").strip() or "from-graph")
             empty = inputs.get("empty_conditioning")
             cache = from_graph(folder, latents, conditioning, empty, inputs.get("batch_size", 1))
             report = f"{len(cache.pairs)} items in {folder}; {cache.write()} entries were new"

@@ -19,3 +19,5 @@ export function setText(target, text) {
 export function button(text, title, onclick) {
   return Object.assign(element("button", "", text), { type: "button", title, onclick });
 }
+
+export const field = (type, label) => Object.assign(element("input"), { type, placeholder: label, ariaLabel: label });

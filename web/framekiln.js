@@ -1,6 +1,7 @@
 // Every Framekiln node shows its report and folds its advanced inputs away. The training nodes have a panel too.
 import { app } from "../../scripts/app.js";
 import { foldAdvanced, foldVueSockets } from "./advanced.js";
+import { addDatasetButton } from "./dataset/opener.js";
 import { element } from "./dom.js";
 import { keepDecimals, labelBlanks } from "./numbers.js";
 import { Panel } from "./panel.js";
@@ -38,8 +39,9 @@ keepPicturesInTheirTab();
 app.registerExtension({
   name: "framekiln",
   init() {
-    const href = new URL("framekiln.css", import.meta.url).href;
-    document.head.append(Object.assign(element("link"), { rel: "stylesheet", href }));
+    for (const sheet of ["framekiln.css", "dataset/dataset.css"]) {
+      document.head.append(Object.assign(element("link"), { rel: "stylesheet", href: new URL(sheet, import.meta.url).href }));
+    }
   },
   setup() {
     keepIdsApart();
@@ -48,6 +50,7 @@ app.registerExtension({
   },
   nodeCreated(node) {
     if (!isOurs(node.comfyClass)) return;
+    addDatasetButton(node);
     foldAdvanced(node);
     keepDecimals(node);
     if (node.comfyClass === SELF_TEST.kind) node.setSize([...SELF_TEST.size]);

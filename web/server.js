@@ -20,6 +20,8 @@ export const get = (route, query) => call(`${route}?${new URLSearchParams(query)
 export const post = (route, body) =>
   call(route, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
 
+export const routeUrl = (route, query) => api.apiURL(`/framekiln/${route}?${new URLSearchParams(query)}`);
+
 export function fileUrl(run, file, version) {
   const parts = ["loras", run, ...file.split("/")];
   const query = { type: "output", filename: parts.pop(), subfolder: parts.join("/"), t: version };

@@ -57,8 +57,8 @@ def _entries(subset: Subset, texts: dict[str, Any], is_folder: bool) -> Iterator
         new_file = (entry.media.path if fold(stem) in shared else stem) + (
             suffix if suffix in TEXT_SUFFIXES else ".txt"
         )
-        if listed:
-            caption = Caption(entry.caption, None, False, "The caption is a row of a metadata file: change it there")
+        if listed or (entry.alternatives and not entry.caption_file):
+            caption = Caption(entry.caption, None, False, "The caption is in a metadata file: change it there")
         elif entry.caption_file:
             caption = _from_file(entry.caption_file, texts[entry.caption_file.path], new_file)
         else:
@@ -75,9 +75,12 @@ def _repeated(stems: list[str], entries: list[SourceEntry]) -> set[str]:
 
 def _from_file(file: File, read: Any, new_file: str) -> Caption:
     suffix = suffix_of(file.path)
-    if suffix == ".json":
-        return Caption(None if isinstance(read, str) else json_caption(read[0])[0].joined(",", False), new_file, False)
     name = os.path.basename(file.path)
+    if suffix == ".json":
+        found = None if isinstance(read, str) else json_caption(read[0])[0]
+        if found and found.alternatives:
+            return Caption(found.text, None, False, f"{name} lists several captions: change them there")
+        return Caption(found.joined(",", False) if found else None, new_file, False)
     if isinstance(read, str):
         return Caption(None, None, False, f"{name} cannot be read ({read}): save it again as UTF-8 text")
     if suffix not in TEXT_SUFFIXES:

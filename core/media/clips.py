@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, pairwise
@@ -90,7 +90,7 @@ def survey(path: str, checkpoint: Callable[[], None]) -> Survey:
         return Survey(size, times, keyframes, remarks)
 
 
-def read_frames(path: Path, wanted: list[int], keyframe: tuple[int, int] | None) -> Iterator[Image.Image]:
+def read_frames(path: Path, wanted: list[int], keyframe: tuple[int, int] | None) -> Generator[Image.Image, None, None]:
     """The frames with the ascending numbers `wanted`, upright but with their stored pixel aspect."""
     with opened(path) as (container, stream):
         frames = _decode(container, stream)

@@ -1,6 +1,7 @@
 """Decoding pictures and animations to what a viewer shows: upright, 8-bit sRGB."""
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -67,6 +68,11 @@ class Picture:
         """How long the frame decoded last is shown. Browsers give 100 ms to those that ask for 10 or less."""
         duration = self._image.info.get("duration") or 0
         return duration if duration > 10 else 100
+
+    def draft(self, side: int) -> None:
+        """Lets a JPEG decode at a fraction of its size, but no smaller than twice `side`."""
+        scale = 2 * side / max(self._image.size)
+        self._image.draft(None, (math.ceil(self._image.width * scale), math.ceil(self._image.height * scale)))
 
     def frame(self, index: int = 0) -> Image.Image:
         """An RGB image, or RGBA if the file has transparency."""

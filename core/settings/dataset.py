@@ -43,6 +43,10 @@ class MediaSpec:
         return 1 if length < self.frame_offset else length - (length - self.frame_offset) % self.frame_step
 
 
+STAND_IN = MediaSpec(1024, video=True)
+"""For looking at a dataset before its model is known."""
+
+
 @dataclass(frozen=True)
 class DatasetOptions:
     """What the user asks for. A config's own values win over these, as they do over a kohya command line.

@@ -1,15 +1,15 @@
 """The host's folders, and which of them a workflow may touch."""
 
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import folder_paths
 
 from ...core.errors import KilnError
-from ...core.paths import Roots, clean_path
+from ...core.paths import Roots, clean_path, portable_name
 from ...core.report import printable
+from ...core.settings.cache import default_name
 from ...core.settings.model import TINY_MODELS
 from ...core.settings.stock import EXPERT_SUFFIXES
 
@@ -17,12 +17,6 @@ _EXAMPLE_DATASETS = Path(__file__).resolve().parents[2] / "assets" / "datasets"
 _ADD_A_ROOT = (
     "move it under ComfyUI's datasets folder, or add its folder as `datasets:` in extra_model_paths.yaml and restart"
 )
-_PATH = re.compile(r"^([a-z]:)?[/\\]|[/\\]\.\.[/\\]", re.I)
-_UNSAFE_NAME = re.compile(r"[\x00-\x1f\ud800-\udfff]|^\.|\.$")
-_WINDOWS_DEVICE = re.compile(r"(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|$)", re.I)
-_FULL_WIDTH = {ord(sign): ord(sign) + 0xFEE0 for sign in '<>:"/\\|?*'}
-"""What Windows forbids in a file name, and for each a look-alike that it allows and no page takes for markup."""
-_MAX_NAME_BYTES = 200
 
 
 def model_files(kind: str) -> list[str]:
@@ -75,6 +69,10 @@ def _data_folders() -> list[Path]:
     return [*dataset_folders(), Path(folder_paths.get_output_directory()), _EXAMPLE_DATASETS]
 
 
+def listed_folders() -> list[Path]:
+    return [*dataset_folders(), _EXAMPLE_DATASETS]
+
+
 def editable_roots() -> Roots:
     """Where captions and uploads may be written: not among the runs and caches, nor in the pack itself."""
     return Roots(dataset_folders(), _ADD_A_ROOT)
@@ -97,6 +95,23 @@ def data_path(text: str) -> Path:
 
 def caches() -> Path:
     return Path(folder_paths.get_output_directory(), "framekiln", "cache")
+
+
+def cache_folder(source: Path, name: str = "") -> Path:
+    return named_cache(name.strip() or default_name(source))
+
+
+def named_cache(name: str) -> Path:
+    return named(caches(), name, "cache name", ("latents", "text", "start", "mask", "sound", "probes"))
+
+
+def probes(source: Path) -> Path:
+    """Where what was read from a dataset's files is remembered."""
+    return cache_folder(source) / "probes"
+
+
+def thumbnails() -> Path:
+    return Path(folder_paths.get_temp_directory(), "framekiln-thumbnails")
 
 
 def profiles() -> Path:
@@ -139,14 +154,7 @@ def run_folders(name: str, inside: tuple[str, ...] = ()) -> list[Path]:
 
 def named(parent: Path, name: str, what: str, inside: tuple[str, ...] = ()) -> Path:
     """The entry `name` of `parent`, provided that neither it nor the names `inside` it lead anywhere else."""
-    name = name.strip()
-    entry = name.translate(_FULL_WIDTH)
-    unsafe = _PATH.search(name) or _UNSAFE_NAME.search(name) or _WINDOWS_DEVICE.match(name)
-    if not name or unsafe or len(entry.encode()) > _MAX_NAME_BYTES:
-        raise KilnError(
-            f"The {what} {name[:80]!r} cannot name a file in {parent}: use a short name on one line that is "
-            "not a path or a Windows device, with no dot at either end."
-        )
+    entry = portable_name(name, what, parent)
     roots = Roots([parent], f"choose another {what}")
     for part in ("", *inside):
         roots.check(parent / entry / part)

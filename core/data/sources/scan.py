@@ -4,7 +4,7 @@ import os
 import stat
 import time
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -50,7 +50,7 @@ class Listing:
                 if not _is_folder(entry):
                     if not entry.name.startswith(_LITTER_PREFIXES):
                         self.files[self._former_name(entry.name)] = entry
-                elif not entry.name.startswith(".") and entry.name.lower() not in _LITTER_FOLDERS:
+                elif not _is_litter_folder(entry.name):
                     self.folders.append(entry.name)
 
     @cached_property
@@ -119,6 +119,16 @@ class Scanner:
             file = File(path, stamp_of(status), changed, problem)
         self.seen[path] = file.stamp
         return file
+
+
+def is_litter(parts: Sequence[str]) -> bool:
+    """Of a path within a dataset. Hidden files count too."""
+    *folders, name = parts
+    return name.startswith((".", *_LITTER_PREFIXES)) or any(map(_is_litter_folder, folders))
+
+
+def _is_litter_folder(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER_FOLDERS
 
 
 def stamp_of(status: os.stat_result) -> str:
