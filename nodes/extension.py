@@ -4,6 +4,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from ..core.wording import address_node_users
 from .accelerate import Accelerate, SaveQuantized
+from .caption import Caption
 from .compare import Compare
 from .dataset import BuildCache, CheckCache, Dataset
 from .host.results import remembered
@@ -24,6 +25,7 @@ NODES = [
     LoadTinyStock,
     LoadModel,
     LoadModelFolder,
+    Caption,
     Dataset,
     BuildCache,
     CheckCache,

@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import folder_paths
 import torch
@@ -141,7 +142,44 @@ class ProbeWait:
             time.sleep(0.02)
 
 
+class ProbeSeeingClip:
+    """A tiny Qwen3-VL of the host's own classes. It takes in the picture, and always answers with the same sentence."""
+
+    RETURN_TYPES = ("CLIP",)
+    FUNCTION = "load"
+    SAYS = "A small shape rests on plain ground."
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {}}
+
+    def load(self, says=SAYS):
+        """The weights are random, but for those that lead from each token of `says` to the next. None may repeat."""
+        import comfy.sd
+        from comfy.text_encoders import qwen3vl
+
+        width, kind = 32, "qwen3vl_8b"
+        sizes = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 2}
+        sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "depth": 1}
+        target = SimpleNamespace(params={}, clip=qwen3vl.te(model_type=kind), tokenizer=qwen3vl.tokenizer(kind))
+        with patch.dict(qwen3vl.QWEN3VL_VISION[kind], vision, deepstack_visual_indexes=[0]):
+            clip = comfy.sd.CLIP(target, model_options={f"{kind}_model_config": sizes, "dtype": torch.float32})
+
+        generator = torch.Generator().manual_seed(0)
+        for weight in clip.cond_stage_model.parameters():
+            weight.data.normal_(std=0.02, generator=generator)
+        words = getattr(clip.tokenizer, kind).tokenizer(f"\n\n<|im_end|>{says}<|im_end|>")["input_ids"]
+        del words[1]  # It only kept the prompt's last token apart from the first word.
+        model = getattr(clip.cond_stage_model, kind).transformer.model
+        model.norm.weight.data.fill_(1)
+        model.embed_tokens.weight.data[words[:-1]] = torch.eye(width)[: len(words) - 1]
+        model.lm_head.weight.data[words[1:]] = 10 * torch.eye(width)[: len(words) - 1]
+        return (clip,)
+
+
 NODE_CLASS_MAPPINGS = {
+    "ProbeSeeingClip": ProbeSeeingClip,
     "ProbeWait": ProbeWait,
     "ProbeInt8Layers": ProbeInt8Layers,
     "ProbeWidenedLoader": ProbeWidenedLoader,
