@@ -1,5 +1,6 @@
 """Caption Folder."""
 
+from collections import defaultdict
 from typing import Any
 
 from comfy_api.latest import io
@@ -12,7 +13,7 @@ from .common import CATEGORY, advanced_inputs, report_output, setting_inputs, ta
 from .dataset import DATASET_HELP, dataset_fingerprint
 from .host import folders
 from .host.display import shown
-from .host.job import job
+from .host.job import Bar, job
 
 
 class Caption(io.ComfyNode):
@@ -50,10 +51,19 @@ class Caption(io.ComfyNode):
         settings = CaptionSettings(**take_settings(inputs, CaptionSettings))
         roots = folders.editable_roots()
         source = roots.check(folders.data_path(folder))
-        with job(*MEDIA) as bar:
+        # The host's bar sends no value below its last, so after reading the files it would stay full.
+        bars: dict[str, Bar] = defaultdict(Bar)
+        with job(*MEDIA):
             from ..core.curate.captioning import caption_folder
             from .host.captioner import HostCaptioner
 
             options = DatasetOptions(source, reference_folders=reference_folders)
-            report = caption_folder(options, settings, HostCaptioner(clip), roots, folders.probes(source), bar)
+            report = caption_folder(
+                options,
+                settings,
+                HostCaptioner(clip),
+                roots,
+                folders.probes(source),
+                lambda stage, done, total: bars[stage](stage, done, total),
+            )
         return io.NodeOutput(printable(report), folder, ui=shown(report))

@@ -146,7 +146,7 @@ class _Job:
             History(file, self._roots).wrote(self._name, text)
         if cut:
             self._faults.name(_CUT, entry.source.media.path)
-        self._counts[_REPLACED] += entry.caption.in_file and old != text
+        self._counts[_REPLACED] += entry.caption.in_file and old.strip() not in ("", text)
         self._written.append(f"{short_name(entry.source.media.path, self._base)}: {text}")
 
     def report(self, files: int) -> str:

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 from ...core.curate.answers import Answer
-from ...core.errors import KilnError
+from ...core.errors import KilnError, is_out_of_memory
 from ...core.settings.caption import CaptionSettings
 from ...core.weights.header import read_header
 from .display import to_tensor
@@ -106,7 +106,7 @@ class HostCaptioner:
         self, frames: list[Image.Image], instruction: str, settings: CaptionSettings, checkpoint: Callable[[], None]
     ) -> Answer:
         tokens = self._tokens(frames, instruction)
-        with _instead_of_the_bar(checkpoint):
+        with _instead_of_the_bar(checkpoint), self._within_memory():
             ids = self._clip.generate(
                 tokens,
                 do_sample=settings.temperature > 0,
@@ -117,6 +117,16 @@ class HostCaptioner:
             )
         ended = bool(ids) and ids[-1] in self._network.model.config.stop_tokens
         return Answer(self._clip.decode(ids[:-1] if ended else ids), cut=not ended)
+
+    @contextmanager
+    def _within_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            remedy = "lower picture_size or clip_frames, or load a smaller encoder"
+            raise KilnError(f"{self.name} ran out of memory while it wrote a caption: {remedy}.") from error
 
     def _tokens(self, frames: list[Image.Image], instruction: str) -> Tokens:
         tokens = self._family.tokenize(self._clip, frames, instruction)
