@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
+from ..data.notes import counted
 from ..errors import KilnError, brief
 from ..media.types import suffix_of
 from .uploads import MAX_BYTES, Inbox, Receipt, check_size, occupant, parts_of, require_room, with_companions
@@ -54,9 +55,7 @@ def unpack(file: Path, label: str, inbox: Inbox, overwrite: bool | None) -> Rece
             except (BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError) as error:
                 receipt.not_taken[name] = f"damaged in {label} ({brief(error)})"
             except KilnError as error:
-                raise KilnError(
-                    f"{label} stopped after {len(receipt.added):,} files, which are whole. {error}"
-                ) from None
+                raise KilnError(f"{label} stopped after {counted(len(receipt.added), 'whole file')}. {error}") from None
     return receipt
 
 

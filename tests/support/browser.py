@@ -85,19 +85,30 @@ class Page:
             view = self._vue_node(kind)
             field = view.locator(".lg-node-widget", has_text=name).locator("input")
         else:
-            centre = """(node, name) => {
-                const { y } = node.widgets.find(widget => widget.name === name), { scale, offset } = app.canvas.ds;
-                const { left, top } = app.canvas.canvas.getBoundingClientRect();
-                const [across, down] = [node.pos[0] + node.size[0] / 2, node.pos[1] + y + 10];
-                return [left + (across + offset[0]) * scale, top + (down + offset[1]) * scale];
-            }"""
-            self.page.mouse.click(*self.on_node(kind, centre, name))
+            self._click_widget(kind, name)
             field = self.page.locator(".graphdialog input")
         field.fill(text)
         field.press("Enter")
         self._settle(kind)
         drawn = "(node, name) => node.widgets.find(widget => widget.name === name)._displayValue"
         return field.input_value() if self.vue else self.on_node(kind, drawn, name)
+
+    def press(self, kind, label):
+        """A node's button."""
+        self._settle(kind)
+        if self.vue:
+            self._vue_node(kind).get_by_role("button", name=label).click()
+        else:
+            self._click_widget(kind, label)
+
+    def _click_widget(self, kind, name):
+        centre = """(node, name) => {
+            const { y } = node.widgets.find(widget => [widget.name, widget.label].includes(name));
+            const { scale, offset } = app.canvas.ds, { left, top } = app.canvas.canvas.getBoundingClientRect();
+            const [across, down] = [node.pos[0] + node.size[0] / 2, node.pos[1] + y + 10];
+            return [left + (across + offset[0]) * scale, top + (down + offset[1]) * scale];
+        }"""
+        self.page.mouse.click(*self.on_node(kind, centre, name))
 
     def labels(self, kind):
         """Of a node's widgets, as they are drawn."""

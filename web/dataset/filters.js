@@ -23,13 +23,12 @@ export class Filters {
   view = element("aside", "framekiln-filters");
   #words = field("search", "Filter by word");
   #lists = element("div");
-  #remarks = element("div", "framekiln-remarks");
   #chosen = ALL;
   #changed;
 
   constructor(changed) {
     this.#changed = this.#words.oninput = () => changed();
-    this.view.append(this.#words, this.#lists, this.#remarks);
+    this.view.append(this.#words, this.#lists);
   }
 
   clear() {
@@ -52,18 +51,17 @@ export class Filters {
     for (const item of items) for (const [kind] of warningsOf(item)) counts.set(kind, (counts.get(kind) ?? 0) + 1);
     const warned = (kind) => (item) => warningsOf(item).some(([own]) => own === kind);
     const trained = items.filter((item) => !item.left_out);
+    const choices = (title, rows) => rows.map((row) => this.#choice(title, ...row));
+    const tags = commonest(trained, MOST_TAGS).map(([tag, count]) => [tag, count, (item) => hasTag(item.caption, tag)]);
     const sections = {
-      Show: Object.entries(STATES).map(([label, test]) => [label, items.filter(test).length, test]),
-      Warnings: [...counts].map(([kind, count]) => [kind, count, warned(kind)]),
-      "Commonest tags": commonest(trained, MOST_TAGS).map(([tag, count]) => [tag, count, (item) => hasTag(item.caption, tag)]),
+      Show: choices("Show", Object.entries(STATES).map(([label, test]) => [label, items.filter(test).length, test])),
+      Warnings: choices("Warnings", [...counts].map(([kind, count]) => [kind, count, warned(kind)])),
+      "About the dataset": remarks.map((remark) => element("p", "framekiln-remark", remark)),
+      "Commonest tags": choices("Tags", tags),
     };
-    const lists = Object.entries(sections).flatMap(([title, rows]) =>
-      rows.length ? [element("h4", "", title), ...rows.map((row) => this.#choice(title, ...row))] : [],
-    );
+    const lists = Object.entries(sections).flatMap(([title, rows]) => (rows.length ? [element("h4", "", title), ...rows] : []));
     const same = (made, place) => made.isEqualNode(this.#lists.children[place]);
     if (lists.length !== this.#lists.children.length || !lists.every(same)) this.#lists.replaceChildren(...lists);
-    const notes = remarks.map((remark) => element("p", "", remark));
-    this.#remarks.replaceChildren(...(notes.length ? [element("h4", "", "About the dataset"), ...notes] : []));
   }
 
   #choice(section, label, count, test) {
