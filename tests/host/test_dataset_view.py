@@ -80,7 +80,7 @@ def test_no_route_leads_out_by_dots_an_absolute_path_or_a_link(server, folder, o
     assert ask(server, "thumbnail", file=address)[0] == 200
     root, up = address.partition("/")[0], "../" * len(folder.parts)
     starts = [f"{up}{outside}/", f"{outside}/", f"{folder.name}/door/", f"{folder.name}/link"]
-    for start in [f"{root}/{way}" for start in starts for way in (start, quote(start, safe=""))]:
+    for start in [f"{root}/{way}" for each in starts for way in (each, quote(each, safe=""))]:
         assert ask(server, "thumbnail", file=f"{start}0.png")[0] == 400, start
         edit = {"file": f"{start}0.txt", "text": "new", "was": (outside / "0.txt").read_text()}
         assert list(ask(server, "captions", {"edits": [edit]})[1]["answers"][0]) == ["error"], start

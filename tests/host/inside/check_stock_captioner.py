@@ -150,7 +150,7 @@ def test_running_out_of_memory_names_this_nodes_own_inputs():
     greedy = (
         seeing.network(clip).model.layers[0].register_forward_pre_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
     )
-    with greedy, pytest.raises(KilnError, match="Qwen3-VL ran out of memory .* lower picture_size or clip_frames"):
+    with greedy, pytest.raises(KilnError, match=r"Qwen3-VL ran out of memory .* lower picture_size or clip_frames"):
         ask(clip, flat("red"))
 
 
