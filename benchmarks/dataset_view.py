@@ -1,7 +1,7 @@
 """The dataset view on 1,000 and on 10,000 pictures, in a real ComfyUI and Chromium.
 
-The first screen runs from the press of the node's button until every thumbnail in sight is drawn. It is timed on a folder
-that has been scanned, with no thumbnail kept by the server or the browser.
+The first screen runs from the press of the node's button until every thumbnail in sight is drawn. It is timed on a
+folder that has been scanned, with no thumbnail kept by the server or the browser.
 """
 
 import argparse
