@@ -12,9 +12,9 @@ from .host import folders
 ON_CHANGE = "fork"
 
 
-def change_inputs() -> list[Any]:
+def change_inputs(folded: bool = False) -> list[Any]:
     return [
-        setting_input(TrainSettings, "on_change", default=ON_CHANGE, optional=True),
+        setting_input(TrainSettings, "on_change", default=ON_CHANGE, optional=True, advanced=folded),
         choice("fork_from", [NONE, *_checkpoints()], declared(TrainSettings)["fork_from"].help),
     ]
 

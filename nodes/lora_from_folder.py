@@ -45,7 +45,7 @@ class LoraFromFolder(io.ComfyNode):
                 *runs.advanced_training_inputs(),
                 *advanced_inputs(DatasetOptions, "resolutions"),
                 *runs.speed_inputs(),
-                *changes.change_inputs(),
+                *changes.change_inputs(folded=True),
                 *advanced_inputs(TrainSettings, "check_captions"),
             ],
             hidden=[io.Hidden.unique_id],

@@ -218,8 +218,8 @@ def test_the_nodes_say_what_they_leave_out_and_notice_a_deleted_cache(server, ui
     graph["3"]["inputs"]["cache_name"] = cache = f"deleted {ui.vue}"
     ui.open(graph)
     ui.page.evaluate("""() => {
-        window.previewed = [];
-        app.api.addEventListener("b_preview_with_metadata", event => previewed.push(event.detail.nodeId));
+        const own = (window.previewed = []);
+        app.api.addEventListener("b_preview_with_metadata", event => own.push(event.detail.nodeId));
     }""")
     ui.set("10", control_after_generate="fixed")
     run_in_page(server, ui)

@@ -44,7 +44,7 @@ class ProbeSave:
         return {"required": {"value": ("*", {}), "name": ("STRING", {})}}
 
     def save(self, value, name):
-        torch.save(value, _path(name))
+        torch.save(dict(value) if isinstance(value, dict) else value, _path(name))
         return ()
 
 

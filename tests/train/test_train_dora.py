@@ -85,7 +85,7 @@ def test_the_file_gives_the_trainers_loss_on_this_base(kiln, base):
 
 
 def test_compiled_blocks_see_the_lengths_change(kiln, monkeypatch):
-    monkeypatch.setattr(tiers, "_compile", lambda function, _: torch.compile(function, backend="eager", dynamic=True))
+    monkeypatch.setattr(tiers, "_compile", lambda function, *_: torch.compile(function, backend="eager", dynamic=True))
     settings = STRONG | {"blocks": "", "layers": "mlp_layer2"}
     compiled = replace(kiln, model=accelerated(kiln.model, tier="compile")).train("compiled", **settings)
     torch.compiler.reset()

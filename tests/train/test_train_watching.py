@@ -83,7 +83,8 @@ def test_kohyas_options_in_a_preview_line_are_honoured_or_named(kiln):
     assert first.info["parameters"].splitlines() == [
         "a red--ish circle",
         "Negative prompt: a square, blue",
-        "Steps: 3, CFG scale: 2.5, Seed: 7, Size: 48x16, Model: tiny-anima, Run: run, Training step: 1",
+        'Steps: 3, CFG scale: 2.5, Seed: 7, Size: 48x16, Model: tiny-anima, LoRAs: "run/lora.safetensors: 1", '
+        "Run: run, Training step: 1",
     ]
     again = kiln.train(**settings)
     assert not again.events and "--g, --ss in the preview prompts" in again.report.not_engaged

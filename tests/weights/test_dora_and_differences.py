@@ -68,7 +68,7 @@ def test_a_flat_magnitude_vector_gives_pefts_own_output(tmp_path, ending):
 @pytest.mark.parametrize("stacked", ["tiny-hunyuan15"], indirect=True)
 def test_offload_and_compile_change_nothing(stacked, monkeypatch):
     model, merged = stacked
-    monkeypatch.setattr(tiers, "_compile", lambda function, _: torch.compile(function, backend="eager", dynamic=True))
+    monkeypatch.setattr(tiers, "_compile", lambda function, *_: torch.compile(function, backend="eager", dynamic=True))
     request = {"steps": 1, "cfg": 1, "width": 32, "height": 32, "frames": 1}
     result = sampled(accelerated(model, tier="compile", offload_blocks=99), **request)
     torch.compiler.reset()
