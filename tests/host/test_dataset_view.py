@@ -73,11 +73,12 @@ def outside(tmp_path):
 
 
 def test_no_route_leads_out_by_dots_an_absolute_path_or_a_link(server, folder, outside):
+    address = items(server, folder)["0.png"]["file"]
     (folder / "door").symlink_to(outside)
     for name in ("0.png", "0.txt"):
         (folder / f"link{name}").symlink_to(outside / name)
-    address = items(server, folder)["0.png"]["file"]
     assert ask(server, "thumbnail", file=address)[0] == 200
+    assert "outside the allowed folders" in ask(server, "items", folder=folder.name)[1]["error"]
     root, up = address.partition("/")[0], "../" * len(folder.parts)
     starts = [f"{up}{outside}/", f"{outside}/", f"{folder.name}/door/", f"{folder.name}/link"]
     for start in [f"{root}/{way}" for each in starts for way in (each, quote(each, safe=""))]:
@@ -270,7 +271,7 @@ def test_from_a_pile_of_pictures_to_a_lora_in_the_stock_loader(server, ui, tmp_p
     view.close()
     assert (folder / "0.txt").read_text() == "ohwx, a red disc" and (folder / "1.png.left-out").exists()
 
-    assert "3 pictures" in run(ui, server)["2"]["text"][0]
+    assert "Skipped files: 1 left out." in run(ui, server)["2"]["text"][0]
     ui.command("Comfy.RefreshNodeDefinitions")
     listed = (
         "name => LiteGraph.createNode('LoraLoaderModelOnly').widgets[0].options.values.some(v => v.startsWith(name))"
@@ -344,7 +345,7 @@ def test_files_and_a_folder_are_added_and_none_is_replaced_without_asking(ui, fo
     for answer, said in (("Cancel", "Added 0 files, 1 not replaced."), ("Overwrite", "Added 1 file.")):
         assert (folder / "0.png").read_bytes() == before["0.png"]
         view.pick("Add files", more / "0.png")
-        ui.page.get_by_role("button", name=answer, exact=True).click()
+        ui.page.get_by_role("button", name=answer).click()
         view.says(said)
     assert (folder / "0.png").read_bytes() == (folder / "more" / "0.png").read_bytes() == (more / "0.png").read_bytes()
     assert (folder / ".previous" / "0-001.png.bak").read_bytes() == before["0.png"]

@@ -2,16 +2,13 @@
 import { app } from "../../../scripts/app.js";
 
 const dialogs = () => app.extensionManager.dialog;
-const modal = new Set();
 
-// The host would undo a step of the graph behind the dialog.
-function keepUndoInside(event) {
-  const isUndo = (event.ctrlKey || event.metaKey) && /^[zy]$/i.test(event.key);
-  if (!modal.size || !isUndo) return;
-  event.stopImmediatePropagation();
-  [...modal].at(-1).dispatchEvent(new CustomEvent("framekiln-undo", { detail: event }));
+/** Otherwise the host would undo a step of the graph behind the dialog. Its mask editor uses the same switch. */
+export function keepKeysFromGraph(signal) {
+  const { maskeditor_is_opended } = app.constructor;
+  app.constructor.maskeditor_is_opended = () => true;
+  signal.addEventListener("abort", () => Object.assign(app.constructor, { maskeditor_is_opended }));
 }
-window.addEventListener("keydown", keepUndoInside, true);
 
 /** The host wants a Vue component. This one renders nothing, and puts `content` in its place. */
 export function showDialog(name, title, content, onClose = () => {}) {
@@ -20,12 +17,8 @@ export function showDialog(name, title, content, onClose = () => {}) {
     render: () => "",
     mounted() {
       this.$el.after(content);
-      modal.add(content);
     },
-    beforeUnmount() {
-      onClose();
-      modal.delete(content);
-    },
+    beforeUnmount: onClose,
   };
   const dialogComponentProps = { contentClass: `framekiln-dialog framekiln-${name}-dialog`, dismissOnFocusOutside: false };
   dialogs().showExtensionDialog({ key: `extension-framekiln-${name}`, title, component, dialogComponentProps });

@@ -6,10 +6,13 @@ import { get, post } from "../server.js";
 import { Bulk } from "./bulk.js";
 import { Filters } from "./filters.js";
 import { Grid } from "./grid.js";
-import { askText, counted, showDialog, toast } from "./host.js";
+import { askText, counted, keepKeysFromGraph, showDialog, toast } from "./host.js";
 import { Status } from "./status.js";
 import { Store } from "./store.js";
 import { droppedFiles, pickedFiles, Upload } from "./upload.js";
+
+const isUndo = ({ ctrlKey, metaKey, shiftKey, key, target }) =>
+  (ctrlKey || metaKey) && !shiftKey && key.toLowerCase() === "z" && !target.matches("textarea, input:not([type=checkbox])");
 
 export class DatasetView {
   store = null;
@@ -39,9 +42,6 @@ export class DatasetView {
     body.append(this.#filters.view, this.grid.view, this.#empty);
     this.#root.append(bar, this.#bulk.view, body, this.#status.view);
     this.#folders.onchange = () => this.#choose(this.#folders.value);
-    this.#root.addEventListener("framekiln-undo", ({ detail: { key, shiftKey, target } }) => {
-      if (key === "z" && !shiftKey && !target.matches("textarea, [type=text], [type=search]")) this.#undoLast();
-    });
   }
 
   open() {
@@ -50,6 +50,8 @@ export class DatasetView {
     // Anywhere on the page, as the host would open a dropped picture as a workflow.
     for (const kind of ["dragover", "dragleave", "drop"]) window.addEventListener(kind, (event) => this.#drag(event), listening);
     window.addEventListener("focus", ({ target }) => target === window && this.store?.load(), listening);
+    keepKeysFromGraph(listening.signal);
+    window.addEventListener("keydown", (event) => isUndo(event) && this.#undoLast(), listening);
     api.addEventListener("executed", () => this.store?.load(), listening);
     this.#show(String(this.#widget?.value ?? "").trim());
   }
@@ -118,7 +120,7 @@ export class DatasetView {
       this.#widget.value = folder;
       this.#widget.callback?.(folder);
       app.canvas.setDirty(true);
-      app.extensionManager.workflow.activeWorkflow?.changeTracker?.checkState();
+      app.extensionManager.workflow.activeWorkflow?.changeTracker?.captureCanvasState();
     }
     this.#show(folder);
   }
