@@ -59,7 +59,7 @@ def _counted(jobs: Jobs, row: Row, gib: int) -> Figures:
         process.start()
         process.join()
         if process.exitcode:
-            raise SystemExit(f"{row.title} failed on {gib} GB; its error is above.")
+            raise SystemExit(f"{row.title} failed on {gib} GB, with exit code {process.exitcode}.")
         print(f"{row.title} on {gib} GB:", line := file.read_text(), file=sys.stderr)
     return json.loads(line)
 
