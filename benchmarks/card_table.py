@@ -5,9 +5,9 @@ import multiprocessing
 import re
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -59,7 +59,7 @@ def _counted(jobs: Jobs, row: Row, gib: int) -> Figures:
         process.start()
         process.join()
         if process.exitcode:
-            raise SystemExit(f"{row.title} failed on {gib} GB, with exit code {process.exitcode}.")
+            raise RuntimeError(f"{row.title} failed on {gib} GB, with exit code {process.exitcode}.")
         print(f"{row.title} on {gib} GB:", line := file.read_text(), file=sys.stderr)
     return json.loads(line)
 
@@ -90,6 +90,6 @@ def table(jobs: Jobs, processes: int) -> str:
         model = open_model(f"tiny-{family}")
         model.check(list(model.components))
     lines = [["Peak GiB on the card / in RAM", *(f"{gib} GB" for gib in SIZES)], ["---"] * (1 + len(SIZES))]
-    with ThreadPoolExecutor(processes) as pool:
-        lines += pool.map(partial(_cells, jobs), ROWS)
+    with ThreadPool(processes) as pool:  # A process forked from a ThreadPoolExecutor fails as it exits.
+        lines += pool.map(partial(_cells, jobs), ROWS, chunksize=1)
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
