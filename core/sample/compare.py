@@ -47,7 +47,7 @@ class Comparison:
 
 
 def calibrate(model: Model, request: Request, device: torch.device, profiles: Path, progress: Progress) -> Result:
-    """One full run, which saves a profile for both methods."""
+    """One full run, which saves a profile for the methods that need one."""
     request = request.filled(model.defaults)
     settings = StepCacheSettings(recalibrate=True)
     assert request.steps and request.shift

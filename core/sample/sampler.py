@@ -128,16 +128,23 @@ def denoise(
     """`second` takes the negative prompt, at the same time."""
     with branches(denoiser, second, conditions, cache) as compute:
 
-        def velocity(x: Tensor, step: int) -> Tensor:
-            progress("Sampling", step, len(cache.sigmas) - 1)
+        def guide(x: Tensor, step: int) -> Tensor:
             wanted, *unwanted = cache.velocities(step, "prompts", x, partial(compute, x, step))
             guided = unwanted[0] + (wanted - unwanted[0]) * (request.cfg or 0) if unwanted else wanted
             cache.observe(step, x, guided)
+            return guided
+
+        solver = SOLVERS[request.solver]
+        cached = cache.around(solver, guide)
+
+        def velocity(x: Tensor, step: int) -> Tensor:
+            progress("Sampling", step, len(cache.sigmas) - 1)
+            guided = cached(x, step)
             if on_estimate:
                 on_estimate(x - cache.sigmas[step] * guided)
             return guided
 
-        return SOLVERS[request.solver](velocity, noise, cache.sigmas)
+        return cache.corrected(solver(velocity, noise, cache.sigmas))
 
 
 def _check(model: Model, request: Request) -> None:

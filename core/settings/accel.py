@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from .declaring import check, setting
 
-METHODS = ("forecast", "magcache")
+CALIBRATED_METHODS = ("forecast", "magcache")
+METHODS = (*CALIBRATED_METHODS, "adaptive")
 PRESETS = ("quality", "balanced", "fast")
 TABLE_OWN = "calibrated"
 CACHE_REPLACED = "An earlier MagCache node on this model was replaced, as step caches don't stack."
@@ -17,7 +18,7 @@ _BY_PRESET = {"unset": "the preset's", "blank": -1}
 class StepCacheSettings:
     method: str = setting(
         "forecast",
-        "forecast extrapolates skipped steps; magcache is the published method.",
+        "adaptive comes closest, and skips from the first run on. forecast and magcache calibrate first.",
         choices=METHODS,
         title="The step cache's method",
     )

@@ -78,7 +78,7 @@ def estimate(model: Model, workload: WorldWorkload, device: torch.device) -> dic
     if settings.streaming:
         state = len(model.blocks("dit")) * one.kept_per_block * size
     else:
-        state = stream * size if model.step_cache else 0
+        state = stream * size if model.step_cache and model.step_cache.method != "adaptive" else 0
     phases = {"DiT": Phase(weights("dit"), state, footprint.dit_at_work(stream, size, streaming=settings.streaming))}
     if workload.refine:
         needs = footprint.refiner_bytes(model.spec("refiner"), (channels, frames, *grid), size)

@@ -20,6 +20,7 @@ from ..model.base import Loaded
 from ..progress import Progress, silent
 from ..report import Report
 from ..sample.sampler import profile_file
+from ..sample.solvers import euler
 from ..settings.sana_wm import FPS, chunks
 from .decoding import WalkDecoder
 from .plan import WorldPlan
@@ -105,7 +106,7 @@ def _denoise(plan: WorldPlan, shot: Shot, profiles: Path | None, progress: Progr
             cache.observe(step, latent, guided)
             return guided
 
-        latent = run.run(progress, velocity)
+        latent = cache.corrected(run.run(progress, cache.around(euler, velocity)))
     cache.finish()
     return latent, cache.computed_steps
 

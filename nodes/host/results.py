@@ -72,9 +72,9 @@ def remembered(node: Any) -> Any:
     return type(node.__name__, (node,), {"execute": classmethod(execute)})
 
 
-def tell(node: str, report: str) -> None:
+def tell(node: str, report: str, images: list[dict[str, str]]) -> None:
     """For a node whose report comes later, while another node runs."""
-    update(node, status="done", text=printable(report))
+    update(node, status="done", text=printable(report), images=images)
 
 
 def update(node: str | None = None, **changes: Any) -> None:

@@ -2,21 +2,28 @@
 
 The MODEL carries one stateless wrapper. Each sampling call gets a new `_Call`, whose wrappers go into the host's
 per-call copy of the options and vanish with it. Steps are told by their noise level, never by counting calls.
+The adaptive method needs no such wrappers: it goes around the sampler.
 """
 
 import logging
 from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ...core.accel.step_cache import policy
 from ...core.accel.step_cache.profiles import ProfileFile
 from ...core.accel.step_cache.run import StepCacheRun
 from ...core.errors import KilnError
 from ...core.report import Report
 from ...core.settings.accel import CACHE_REPLACED, StepCacheSettings
 from . import block_stack, folders, results
+from .adaptive_cache import AdaptiveSampling
+from .cache_comparison import compare
+from .display import shown, to_tensor
 from .identity import weights_identity
 
 KEY = "framekiln_step_cache"
@@ -24,8 +31,11 @@ _NEAR = 0.02
 """A call belongs to a step if it is within this share of the step's width: some samplers nudge the first level."""
 
 
-def with_step_cache(patcher: Any, settings: StepCacheSettings, node_id: str | None) -> Any:
-    """A clone. A second such node replaces the first."""
+_ARGUMENTS = ("noise", "latent_image", "sampler", "sigmas", "denoise_mask", "callback", "disable_pbar", "seed")
+
+
+def with_step_cache(patcher: Any, settings: StepCacheSettings, node_id: str | None, vae: Any = None) -> Any:
+    """A clone. A second such node replaces the first. With a `vae`, every sampling call is compared."""
     try:
         from comfy.patcher_extension import WrappersMP
 
@@ -36,42 +46,89 @@ def with_step_cache(patcher: Any, settings: StepCacheSettings, node_id: str | No
     clone = patcher.clone()
     replaced = bool(clone.get_wrappers(outer, KEY))
     clone.remove_wrappers_with_key(outer, KEY)
-    clone.add_wrapper_with_key(outer, KEY, partial(_around_sampling, settings, node_id, replaced))
+    clone.add_wrapper_with_key(outer, KEY, _Patch(settings, node_id, replaced, vae))
     return clone
 
 
-def _around_sampling(
-    settings: StepCacheSettings, node_id: str | None, replaced: bool, executor: Any, *args: Any, **kwargs: Any
-) -> Any:
+@dataclass(frozen=True, eq=False)
+class _Patch:
+    settings: StepCacheSettings
+    node_id: str | None
+    replaced: bool
+    vae: Any
+
+    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        guider, report = executor.class_obj, Report()
+        given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+
+        def sample(**changes: Any) -> Any:
+            """Other packs' wrappers expect each argument where the host put it."""
+            placed = [changes.pop(name, value) for name, value in zip(_ARGUMENTS, args, strict=False)]
+            return executor(*placed, *args[len(placed) :], **kwargs | changes)
+
+        if self.replaced:
+            report.note(CACHE_REPLACED)
+        cached = partial(self._cached, guider, sample, given, report)
+        if self.vae is None or len(given["sigmas"]) < 3:
+            output, _ = cached()
+            self._tell("\n".join(report.lines()))
+            return output
+        shapes = given.get("latent_shapes") or ()
+        comparison = compare(guider, partial(sample, callback=None), cached, given["sigmas"], shapes, self.vae)
+        pictures = shown("", to_tensor([comparison.picture]))["images"]
+        self._tell("\n".join([*comparison.lines, *report.lines()]), [dict(picture) for picture in pictures])
+        return comparison.latent
+
+    def _cached(self, guider: Any, sample: Any, given: dict[str, Any], report: Report) -> tuple[Any, int]:
+        """The sample, and how many steps were computed for it."""
+        settings, sigmas = self.settings, given["sigmas"].tolist()
+        if why := _objection(settings, guider, given["sampler"]):
+            report.not_engaged[settings.method] = why
+            return sample(), len(sigmas) - 1
+        if settings.method != "adaptive":
+            return _calibrated(settings, guider, sample, sigmas, report)
+        if not policy.engages(settings, sigmas, report):
+            return sample(), len(sigmas) - 1
+
+        def in_force(level: float) -> Hashable:
+            return _active(list(guider.conds.values()), torch.tensor([level]))
+
+        sampling = AdaptiveSampling(settings, report, guider, in_force, given.get("latent_shapes") or ())
+        return sample(sampler=sampling.around(given["sampler"])), sampling.computed_steps
+
+    def _tell(self, text: str, pictures: list[dict[str, str]] | None = None) -> None:
+        """In the log, and on the node."""
+        logging.getLogger(__name__).info("Framekiln %s", text)
+        if self.node_id is not None:
+            results.tell(self.node_id, text, pictures or [])
+
+
+def _calibrated(
+    settings: StepCacheSettings, guider: Any, sample: Any, sigmas: list[float], report: Report
+) -> tuple[Any, int]:
+    from comfy.model_patcher import create_model_options_clone
     from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
-    guider = executor.class_obj
-    report = Report()
-    sigmas = (args[3] if len(args) > 3 else kwargs["sigmas"]).tolist()
-    if replaced:
-        report.note(CACHE_REPLACED)
-    if unsupported_reason := _objection(settings, guider):
-        report.not_engaged[settings.method] = unsupported_reason
-        _tell(report, node_id)
-        return executor(*args, **kwargs)
     patcher = guider.model_patcher
     file = ProfileFile(folders.profiles(), weights_identity(patcher), type(patcher.model).__name__)
     call = _Call(StepCacheRun(settings, sigmas, file, report))
     wrappers = {WrappersMP.PREDICT_NOISE: call.around_guidance, WrappersMP.CALC_COND_BATCH: call.around_conditionings}
     if settings.method == "magcache":
         wrappers[WrappersMP.APPLY_MODEL] = call.around_model
+    options = guider.model_options
+    guider.model_options = create_model_options_clone(options)
     for kind, wrapper in wrappers.items():
         add_wrapper_with_key(kind, KEY, wrapper, guider.model_options, is_model_options=True)
     try:
-        output = executor(*args, **kwargs)
+        output = sample()
         call.run.finish()
     finally:
+        guider.model_options = options
         call.run.release()  # The host keeps a failed job's traceback, and with it this call.
-    _tell(report, node_id)
-    return output
+    return output, call.run.computed_steps
 
 
-def _objection(settings: StepCacheSettings, guider: Any) -> str | None:
+def _objection(settings: StepCacheSettings, guider: Any, sampler: Any) -> str | None:
     options = guider.model_options.get("transformer_options", {})
     net = guider.model_patcher.model.diffusion_model
     if other := next((key for key in options if str(key).endswith(("easycache", "teacache", "magcache"))), None):
@@ -80,6 +137,8 @@ def _objection(settings: StepCacheSettings, guider: Any) -> str | None:
         return "context windows call the model on a different part of the clip each time"
     if any(cond.get("hooks") for conds in guider.conds.values() for cond in conds):
         return "the conditioning carries hooks, which can change the model between steps"
+    if settings.method == "adaptive" and not hasattr(sampler, "sampler_function"):
+        return "this SAMPLER is not built like ComfyUI's own; choose another, or the method forecast"
     if settings.method == "magcache":
         compiled = any("compile" in str(key) for key in options.get("wrappers", {}).get("apply_model", {}))
         if compiled or any(hasattr(module, "_orig_mod") for module in net.modules()):
@@ -180,11 +239,3 @@ def _active(conds: list, sigma: Tensor) -> tuple[tuple[Hashable, ...], ...]:
         tuple((cond["uuid"], controls(cond.get("control"))) for cond in branch or () if in_force(cond))
         for branch in conds
     )
-
-
-def _tell(report: Report, node_id: str | None) -> None:
-    """In the log, and on the node."""
-    text = "\n".join(report.lines())
-    logging.getLogger(__name__).info("Framekiln %s", text)
-    if node_id is not None:
-        results.tell(node_id, text)

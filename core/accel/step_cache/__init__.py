@@ -1,1 +1,1 @@
-"""Skipping denoising steps. `policy` says when to compute; `magcache` and `forecast` say what stands in."""
+"""Skipping denoising steps. `run` drives the three methods: `adaptive`, `forecast` and `magcache`."""

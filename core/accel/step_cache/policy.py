@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ...limits import one_of
+from ...report import Report
 from ...settings.accel import TABLE_OWN, StepCacheSettings
 from . import forecast_plan, magcache
 from .calibration import Calibration
@@ -45,7 +46,22 @@ def unread_settings(settings: StepCacheSettings) -> dict[str, str]:
         "max_skip": settings.max_skip,
         "retention": settings.retention,
     }
-    return {name: "only the method magcache reads it" for name, value in own.items() if value is not None}
+    unread = {name: "only the method magcache reads it" for name, value in own.items() if value is not None}
+    if settings.method == "adaptive" and settings.recalibrate:
+        unread["recalibrate"] = "the method adaptive has no profile"
+    return unread
+
+
+def engages(settings: StepCacheSettings, sigmas: Sequence[float], report: Report) -> bool:
+    """The report is told what goes unused."""
+    report.not_engaged |= unread_settings(settings)
+    if why := unsupported_reason(settings, sigmas):
+        report.not_engaged[settings.method] = why
+    return not why
+
+
+def budget_of(settings: StepCacheSettings, steps: int) -> int:
+    return settings.budget or forecast_plan.preset_budget(settings.preset, steps)
 
 
 def from_calibrations(
@@ -57,7 +73,7 @@ def from_calibrations(
             if settings.method == "magcache" and calibration.ratios:
                 return _magcache(settings, calibration.ratios_at(sigmas), magcache.PRESETS[settings.preset])
             if settings.method == "forecast" and calibration.gram:
-                budget = settings.budget or forecast_plan.preset_budget(settings.preset, len(sigmas) - 1)
+                budget = budget_of(settings, len(sigmas) - 1)
                 computed = forecast_plan.plan(calibration, sigmas, budget)
                 return SkipPlan(computed, f"budget {budget}")
     return None

@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from ...errors import KilnError
 from ...report import Report
 from ...settings.accel import TABLE_OWN, StepCacheSettings
 from . import policy
+from .adapted import Adapted, Solver, Velocity, as_sampler
 from .calibration import Recorder
 from .forecast import Forecaster
 from .profiles import ProfileFile
@@ -35,13 +37,16 @@ class StepCacheRun:
         self._heading: tuple[int, Tensor, Tensor] | None = None
         self._noisy = False
         self._lock = threading.Lock()
+        self._adaptive: StepCacheSettings | None = None
+        self._adapted: Adapted | None = None
         if settings:
             self._choose(settings)
 
     def _choose(self, settings: StepCacheSettings) -> None:
-        self.report.not_engaged |= policy.unread_settings(settings)
-        if why := policy.unsupported_reason(settings, self.sigmas):
-            self.report.not_engaged[self.method] = why
+        if not policy.engages(settings, self.sigmas, self.report):
+            return
+        if settings.method == "adaptive":
+            self._adaptive = settings
         elif settings.method == "magcache" and settings.table != TABLE_OWN:
             self.plan = policy.from_table(settings, self.sigmas)
         elif self._file is None:
@@ -58,6 +63,8 @@ class StepCacheRun:
     @property
     def computed_steps(self) -> int:
         """A step counts as skipped only if it was for every conditioning."""
+        if self._adapted:
+            return self._adapted.computed_steps
         return len(self.sigmas) - 1 - len(self._skipped - self._computed)
 
     @property
@@ -66,6 +73,16 @@ class StepCacheRun:
 
     def skips(self, method: str) -> bool:
         return self.method == method and self.plan is not None and not all(self.plan.computed)
+
+    def around(self, solver: Solver, velocity: Velocity) -> Velocity:
+        """The guided `velocity`, as `solver` is to be given it. Its result then goes through `corrected`."""
+        if self._adaptive is None:
+            return velocity
+        self._adapted = Adapted(self._adaptive, as_sampler(solver), self.sigmas, self.report)
+        return partial(self._adapted.velocity, compute=velocity)
+
+    def corrected(self, result: Tensor) -> Tensor:
+        return self._adapted.finish(result) if self._adapted else result
 
     def velocities(self, step: int, key: Hashable, x: Tensor, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
         """The velocity of each guidance branch at `x`, computed or forecast. `key` names the set of conditionings."""
@@ -86,7 +103,7 @@ class StepCacheRun:
                 self._noisy = True
                 self.report.note(
                     "This sampler adds noise at each step, so skipped steps hold the last estimate and the picture "
-                    "moves more; euler and dpmpp_2m forecast better."
+                    "moves more; the method adaptive forecasts them."
                 )
 
     def blocks(self, step: int, keys: Sequence[Hashable], tokens: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
