@@ -75,8 +75,15 @@ def close(ui: Page) -> None:
     ui.page.locator(".framekiln-dataset").wait_for(state="detached")
 
 
-def scan(ui: Page) -> dict[str, float]:
+def open_node(ui: Page, source: str) -> None:
+    """On a new page, as a page keeps the pictures that it has drawn."""
+    ui.load()
+    ui.open({"1": node(DATASET, source=source, resolution=512, frames=0, trigger_word="")})
+
+
+def scan(ui: Page, source: str) -> dict[str, float]:
     """The first opening, until the warnings are there."""
+    open_node(ui, source)
     started = time.perf_counter()
     seconds, _ = ui.on_node(DATASET, _FIRST_SCREEN)
     ui.page.locator(".framekiln-facts", has_text="1024x768").first.wait_for(timeout=0)
@@ -84,9 +91,10 @@ def scan(ui: Page) -> dict[str, float]:
     return {"unscanned_first_screen_seconds": seconds, "scan_seconds": time.perf_counter() - started}
 
 
-def first_screens(server: Server, ui: Page, rounds: int) -> dict[str, float]:
+def first_screens(server: Server, ui: Page, source: str, rounds: int) -> dict[str, float]:
     times, thumbnails = [], server.base / "temp" / "framekiln-thumbnails"
     for _ in range(rounds):
+        open_node(ui, source)
         shutil.rmtree(thumbnails)
         seconds, tiles = ui.on_node(DATASET, _FIRST_SCREEN)
         times.append(seconds)
@@ -96,19 +104,18 @@ def first_screens(server: Server, ui: Page, rounds: int) -> dict[str, float]:
 
 
 def measure(server: Server, ui: Page, count: int, rounds: int) -> dict[str, Any]:
-    write_dataset(server.base / "datasets" / f"{count} pictures", count)
-    ui.open({"1": node(DATASET, source=f"{count} pictures", resolution=512, frames=0, trigger_word="")})
+    write_dataset(server.base / "datasets" / str(count), count)
     with answering(server) as waits:
-        figures = scan(ui) | first_screens(server, ui, rounds)
+        figures = scan(ui, str(count)) | first_screens(server, ui, str(count), rounds)
     return figures | {"longest_wait_seconds": max(waits)}
 
 
-def during_training(server: Server, ui: Page, rounds: int) -> dict[str, Any]:
+def during_training(server: Server, ui: Page, source: str, rounds: int) -> dict[str, Any]:
     server.queue(trainer_graphs(server)(run_name="meanwhile", steps=100_000, save_every=100_000))
     run = run_of(server, "meanwhile")
     before = len(server.until(lambda: steps_logged(run)))
     with answering(server) as waits:
-        figures = first_screens(server, ui, rounds)
+        figures = first_screens(server, ui, source, rounds)
     steps = len(steps_logged(run)) - before
     server.cancel()
     return figures | {"longest_wait_seconds": max(waits), "steps_meanwhile": steps}
@@ -126,7 +133,7 @@ def main() -> None:
         small, large = (
             measure(server, ui, count, options.rounds) for count in (options.pictures // 10, options.pictures)
         )
-        training = during_training(server, ui, options.rounds)
+        training = during_training(server, ui, str(options.pictures), options.rounds)
     growth = large["seconds"] / small["seconds"]
     finish(first_screen_seconds=large["seconds"], growth=growth, small=small, large=large, during_training=training)
 
