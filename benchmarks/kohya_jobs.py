@@ -79,7 +79,7 @@ JOBS = {
         tencent,
         depth=54,
         size=Size(33, 480, 848),
-        cpu_size=Size(13, 240, 416),
+        cpu_size=Size(33, 240, 416),
         card_gb=24,
         eight_bits=True,
     ),

@@ -164,11 +164,24 @@ class _DequantizedMatmul(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, values: Tensor, scale: Tensor | None, bias: Tensor | None, shape: tuple) -> Tensor:
         ctx.save_for_backward(values, scale)
         ctx.shape = shape
-        return functional.linear(x, QuantizedWeight(values, scale).dequantize(shape, x.dtype), bias)
+        if scale is None or not _scales_rows(x, values):
+            return functional.linear(x, QuantizedWeight(values, scale).dequantize(shape, x.dtype), bias)
+        rows = functional.linear(x, values.to(x.dtype)) * scale.flatten()
+        return (rows if bias is None else rows + bias).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
-        return grad @ QuantizedWeight(*ctx.saved_tensors).dequantize(ctx.shape, grad.dtype), None, None, None, None
+        values, scale = ctx.saved_tensors
+        if scale is None or not _scales_rows(grad, values):
+            return grad @ QuantizedWeight(values, scale).dequantize(ctx.shape, grad.dtype), None, None, None, None
+        return (grad * scale.flatten()).to(grad.dtype) @ values.to(grad.dtype), None, None, None, None
+
+
+def _scales_rows(x: Tensor, values: Tensor) -> bool:
+    """Text and modulation have few rows. Scaling those spares an fp8 weight its second pass; fp16 would overflow."""
+    if values.dtype != torch.float8_e4m3fn or x.dtype == torch.float16 or torch.compiler.is_compiling():
+        return False
+    return 8 * math.prod(x.shape[:-1]) <= values.shape[1]
 
 
 class _Int8Matmul(torch.autograd.Function):

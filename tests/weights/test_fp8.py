@@ -9,6 +9,7 @@ from framekiln.core.families.opening import open_model
 from framekiln.core.sample.sampler import sample
 from framekiln.core.settings.request import Request
 from framekiln.core.weights.naming import WeightSlice
+from framekiln.core.weights.quantized import set_quantized_weight, to_8_bits
 
 FORMS = ["plain", "marker", "header", "per layer"]
 
@@ -79,6 +80,21 @@ def test_gradients_pass_through_fp8_weights_without_keeping_them_dequantized(tmp
         gradients.append(x.grad)
     torch.testing.assert_close(*gradients)
     assert [tensor.dtype for tensor in kept if tensor.shape == (128, 128)] == [torch.float8_e4m3fn]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("per_row", [True, False])
+@pytest.mark.parametrize("rows", [1, 200])
+def test_an_fp8_layer_trains_within_its_dtypes_rounding_on_few_rows_and_many(dtype, per_row, rows):
+    """The inputs are large enough that fp16 would overflow on the weight's unscaled values."""
+    layer = torch.nn.Linear(256, 128).to(dtype).requires_grad_(False)
+    weight = to_8_bits(layer.weight, torch.float8_e4m3fn, per_row=per_row)
+    set_quantized_weight(layer, weight, dtype)
+    x, above = (100 * torch.randn(1, rows, 256)).to(dtype).requires_grad_(), torch.randn(1, rows, 128).to(dtype)
+    (output := layer(x)).backward(above)
+    dense = weight.values.double() * weight.scale
+    for found, exact in ((output, x.double() @ dense.T + layer.bias), (x.grad, above.double() @ dense)):
+        assert found.dtype == dtype and (found - exact).norm() < max(1e-6, torch.finfo(dtype).eps) * exact.norm()
 
 
 @pytest.mark.parametrize("form", ["header", "per layer"])
