@@ -105,7 +105,7 @@ class Cell:
         return partial(sample, cached, self.sampler, self.steps)
 
     def _at_budget(self, with_threshold: Callable[[float], Run]) -> Run:
-        """The threshold is bisected on one picture. It is lowered for any batch that would get fewer calls than we do."""
+        """The threshold is bisected on one picture, and lowered for a batch that gets fewer calls than ours."""
         low, high = 0.005, 5.0
         for _ in range(8):
             middle = (low * high) ** 0.5

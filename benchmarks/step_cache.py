@@ -1,4 +1,4 @@
-"""The forecast against MagCache, the host's EasyCache and fewer steps, on the two trained tiny models.
+"""Our step caches against MagCache, the host's EasyCache and fewer steps, on the two trained tiny models.
 
 `python benchmarks/step_cache.py picture.png` also plots quality against speed over a range of budgets.
 """
@@ -27,7 +27,7 @@ from framekiln.core.report import Report
 from framekiln.core.sample.conditions import encode_conditions
 from framekiln.core.sample.measure import psnr
 from framekiln.core.sample.sampler import Result, sample
-from framekiln.core.settings.accel import METHODS, StepCacheSettings
+from framekiln.core.settings.accel import CALIBRATED_METHODS, METHODS, StepCacheSettings
 from framekiln.core.settings.model import VaeOptions
 from framekiln.core.settings.request import Request
 
@@ -120,7 +120,7 @@ def skipped_shares(folder: Path) -> dict[str, float]:
     with model.use(["dit", "adapter"], DEVICE) as loaded:
         denoiser = model.family.denoiser(loaded, Report())
         prepared = denoiser.prepare([anima_prompt()])
-        for method in METHODS:
+        for method in CALIBRATED_METHODS:
             run = StepCacheRun(StepCacheSettings("magcache", table="flux"), sigmas, None, Report())
             assert run.plan
             run.method, skip = method, run.plan.computed.index(False)
@@ -138,7 +138,10 @@ def skipped_shares(folder: Path) -> dict[str, float]:
 
 
 def plot(trials: list[Trial], path: Path) -> None:
-    colours, charts = {"forecast": "#1f4fa3", "magcache": "#d9731a", "fewer_steps": "#777777"}, []
+    colours, charts = (
+        {"adaptive": "#1a8a4a", "forecast": "#1f4fa3", "magcache": "#d9731a", "fewer_steps": "#777777"},
+        [],
+    )
     for trial in trials:
         scores = {method: [trial.score(method, budget) for budget in PLOTTED_BUDGETS] for method in colours}
         series = [
@@ -180,16 +183,23 @@ def main(folder: Path) -> None:
     if len(sys.argv) > 1:
         plot(long_trials, Path(sys.argv[1]))
 
-    def leads(run: str) -> dict[str, float | None]:
+    def leads(run: str, method: str = "forecast") -> dict[str, float | None]:
         """The smaller of the two models' leads."""
         return {
             f"db_over_{rival}": min(
-                (s["forecast"]["psnr"] - s[rival]["psnr"] for s in runs[run].values() if rival in s), default=None
+                (s[method]["psnr"] - s[rival]["psnr"] for s in runs[run].values() if rival in s), default=None
             )
             for rival in ("magcache", "fewer_steps", "easycache")
         }
 
-    finish(**leads("20_of_50"), at_10_of_20=leads("10_of_20"), skipped_step_share=skipped_shares(folder), runs=runs)
+    adaptive = {run: leads(run, "adaptive") for run in runs}
+    finish(
+        **leads("20_of_50"),
+        at_10_of_20=leads("10_of_20"),
+        adaptive=adaptive,
+        skipped_step_share=skipped_shares(folder),
+        runs=runs,
+    )
 
 
 if __name__ == "__main__":

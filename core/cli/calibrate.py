@@ -13,7 +13,7 @@ from .flags import Once, path
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--prompt", action=Once, default="a red circle", help="one like those you will use")
     parser.add_argument("--out", type=path, metavar="DIR", help="for the picture (default: beside the profile)")
-    parser.add_argument("--no-compare", action="store_true", help="save the profile only: one run, not about seven")
+    parser.add_argument("--no-compare", action="store_true", help="save the profile only: one run, not about ten")
     sample.add_request(parser)
 
 

@@ -21,10 +21,10 @@ from framekiln.core.families.opening import open_model
 from framekiln.core.report import Report
 from framekiln.core.sample.measure import psnr
 from framekiln.core.sample.sampler import profile_file, sample
-from framekiln.core.settings.accel import METHODS, StepCacheSettings
+from framekiln.core.settings.accel import CALIBRATED_METHODS, METHODS, StepCacheSettings
 from framekiln.core.settings.request import Request
 
-each_method = pytest.mark.parametrize("method", METHODS)
+each_method = pytest.mark.parametrize("method", CALIBRATED_METHODS)
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def test_ratios_follow_the_noise_level_and_not_the_step():
     assert Calibration(known, [ratios(known)]).ratios_at(wanted)[0] == pytest.approx(ratios(wanted))
 
 
-@given(st.integers(3, 120), st.floats(0.01, 0.99), st.sampled_from(METHODS))
+@given(st.integers(3, 120), st.floats(0.01, 0.99), st.sampled_from(CALIBRATED_METHODS))
 def test_a_budget_is_never_exceeded(steps, share, method):
     budget = max(1, int(steps * share))
     known = replace(bending(schedule.sigmas(20, 3), 0.6), ratios=tables()["hunyuan_video1.5"]["ratios"])
@@ -134,7 +134,7 @@ def test_the_forecast_beats_magcache_and_fewer_steps(model, profiles):
     request = {"prompt": "a green triangle", "batch": 6, "steps": 50}
     full, fewer = (run(model, None, None, **request | {"steps": steps}).pixels for steps in (50, 20))
     ours, theirs = (
-        psnr(run(model, profiles, StepCacheSettings(m, budget=20), **request).pixels, full) for m in METHODS
+        psnr(run(model, profiles, StepCacheSettings(m, budget=20), **request).pixels, full) for m in CALIBRATED_METHODS
     )
     assert ours > max(theirs + 6, psnr(fewer, full) + 3)
 
@@ -221,7 +221,7 @@ def test_a_newer_releases_profile_is_kept(model, tmp_path):
 def test_calibrate_reports_each_preset_and_sample_finds_its_profile(tmp_path, capsys):
     result = command(capsys, "calibrate", "--model", "tiny-anima", "--steps", 14)
     rows = {(row["method"], row["preset"]): row for row in result["presets"]}
-    assert len(rows) == 6 and Image.open(result["picture"]).height > 7 * 192
+    assert len(rows) == 9 and Image.open(result["picture"]).height > 10 * 192
     for method in METHODS:
         best, fastest = rows[method, "quality"], rows[method, "fast"]
         assert 14 > best["computed_steps"] > fastest["computed_steps"]

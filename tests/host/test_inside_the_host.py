@@ -26,7 +26,7 @@ def all_passed(summary):
 
 
 def test_the_step_cache_on_five_native_families(tmp_path):
-    assert all_passed(check(tmp_path, "check_step_cache.py"))
+    assert all_passed(check(tmp_path, "check_*_cache.py"))
 
 
 def test_stock_training_with_planted_faults_quantized_files_and_offloading(tmp_path):

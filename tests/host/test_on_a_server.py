@@ -101,8 +101,9 @@ def test_photographs_to_lora_to_picture_twice_and_after_a_cancel(server):
     first = server.comfy_run(graph)
     assert "latents: 5 encoded" in first[cache]["text"][0] and picture(first).size == (64, 64)
     assert "photos/lora.safetensors" in server.call("/models/loras")
+    edit(graph, "FramekilnSampler", seed=5)
     second = server.comfy_run(graph)
-    computed = re.search(r"magcache: computed (\d+) of 30", second[sampler]["text"][0])
+    computed = re.search(r"adaptive: computed (\d+) of 30", second[sampler]["text"][0])
     assert int(computed[1]) < 30 and "60 modules matched" in second[sampler]["text"][0]
 
     graph[train]["inputs"]["steps"] = 10_000
@@ -287,14 +288,15 @@ def test_the_stock_workflow_with_one_more_node(server, anima_files):
     graph = example("stock_nodes_with_magcache")
     edit(graph, "UNETLoader", unet_name="narrow-anima.safetensors")
     edit(graph, "EmptyLatentImage", width=32, height=32)
-    for seed, outcome in ((1, "computed every step to calibrate"), (2, "forecast: computed 7 of 12 steps")):
-        edit(graph, "KSampler", seed=seed, steps=12)
-        assert server.run(graph)[find(graph, "SaveImage")]["images"] and outcome in server.log.read_text()
+    edit(graph, "KSampler", steps=12)
+    assert server.run(graph)[find(graph, "SaveImage")]["images"]
+    assert "adaptive: computed 7 of 12 steps" in server.log.read_text()
 
 
 def test_the_queue_after_a_calibration_skips_steps_with_the_same_seed(server):
     shutil.rmtree(server.base / "output/framekiln/profiles", ignore_errors=True)
     graph = example("sample_anima_tiny")
+    edit(graph, "FramekilnMagCache", method="forecast")
     sampler = edit(graph, "FramekilnSampler", steps=20, cfg=1.0)
     first, second = (server.run(graph)[sampler]["text"][0] for _ in range(2))
     assert "to calibrate" in first

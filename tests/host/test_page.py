@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 from browser import browser
-from comfy_server import example, find, node
+from comfy_server import Failure, example, find, node
 from kit import pictures
 from trainer_graph import MARKUP, TRAINER, run_of, steps_logged, trainer_graphs
 
@@ -298,6 +298,23 @@ def test_magcache_on_a_stock_model_reports_until_it_is_bypassed(server, ui, mode
     assert report(ui, key, "forecast")
     ui.on_node(key, "node => { node.mode = 4 }")
     assert report(ui, key, "Bypassed") == "Bypassed."
+
+
+def test_magcache_shows_its_comparison_also_after_a_reload(server, ui, mode):
+    workflow = example("train_stock_tiny")
+    key = find(workflow, "FramekilnLoraFromFolder")
+    loaded = {name: workflow[key]["inputs"][name] for name in ("model", "vae")}
+    workflow[key] = node("FramekilnMagCache", **loaded, method="adaptive", preset="balanced", budget=0, compare=True)
+    workflow[find(workflow, "KSampler")]["inputs"] |= {"steps": 20, "cfg": 1, "seed": int(ui.vue)}
+    ui.open(workflow)
+    run(ui, server)
+    for _ in range(2):
+        assert "Just 10 steps" in report(ui, key, "dB closer to the full run")
+        ui.page.wait_for_function("key => app.nodeOutputs[key]?.images?.length === 1", arg=key)
+        ui.load()
+    del workflow[key]["inputs"]["vae"]
+    with pytest.raises(Failure, match="connect the model's VAE"):
+        server.run(workflow)
 
 
 def test_a_long_report_leads_with_its_faults_and_scrolls(server, graph, ui, mode):

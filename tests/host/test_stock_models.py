@@ -1,4 +1,4 @@
-"""Training each architecture of stock-models.json, against the host's own sampler and LoRA loader."""
+"""Training and the step cache on each architecture of stock-models.json, against the host's sampler and loader."""
 
 import json
 import os
@@ -45,4 +45,5 @@ def test_stock_models(host, name):
     matched, saved, trained = found["keys"]
     assert matched == saved == trained
     assert found["loader error"] < 1e-3, "of the LoRA's effect"
+    assert all(0 < ours < fewer for ours, fewer in found["step cache"])
     assert found["samples as before"] and found["changed"] == []

@@ -94,6 +94,16 @@ def test_the_step_cache_calibrates_and_then_skips_blocks(other, picture, tmp_pat
     assert 0 < error(second, full) < error(fewer, full)
 
 
+def test_the_adaptive_step_cache_skips_in_its_first_run(other, picture):
+    options = {"steps": 16, "cfg": 2.0}
+    full, _ = walked(other, picture, "w-8", **options)
+    ours, result = walked(
+        replace(other, step_cache=StepCacheSettings("adaptive", budget=10)), picture, "w-8", **options
+    )
+    fewer, _ = walked(other, picture, "w-8", **options | {"steps": 10})
+    assert result.computed_steps == 10 and 0 < error(ours, full) < error(fewer, full)
+
+
 def test_what_does_not_apply_to_streaming_is_reported_and_changes_nothing(model, picture, plain, tmp_path):
     asked = replace(accelerated(model, cfg_parallel="on", attention="sage"), step_cache=StepCacheSettings(budget=2))
     frames, result = walked(asked, picture, "lw-48", steps=9, negative="blur", profiles=tmp_path)

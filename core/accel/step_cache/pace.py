@@ -7,7 +7,7 @@ import numpy as np
 from .path import EstimatePath
 
 _POWERS = (0.4, 0.55)
-"""Of the speed, without fresh noise and with. A gap's squared error grows as its length to the 5th, or nearer the 3rd."""
+"""Of the speed, without fresh noise and with. A gap's squared error grows as its length to the 5th, or the 3rd."""
 _RECENT = 0.5
 _LASTS = 1.5
 """The times over which a surprise counts as recent, and over which it is expected to go on."""

@@ -1,4 +1,4 @@
-"""The MODEL patch under the host's own sampler. test_native_step_cache.py runs this in the host's environment."""
+"""The methods that calibrate, as a MODEL patch under the host's own sampler."""
 
 import logging
 from functools import cache
@@ -15,12 +15,12 @@ from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras.nodes_easycache import EasyCacheNode
 from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 from pack.core.errors import KilnError
-from pack.core.settings.accel import METHODS, StepCacheSettings
+from pack.core.settings.accel import CALIBRATED_METHODS, StepCacheSettings
 from pack.nodes.host import block_stack
 from pack.nodes.host.step_cache import with_step_cache
 
 stock = cache(build)
-each_method = pytest.mark.parametrize("method", METHODS)
+each_method = pytest.mark.parametrize("method", CALIBRATED_METHODS)
 
 
 @pytest.fixture(autouse=True)

@@ -133,6 +133,7 @@ def ksample(
     noise = torch.randn(batch, *lead, height * scale, width * scale, generator=torch.Generator().manual_seed(1))
     conditions = (positive or prompt(1), negative or prompt(2))
     scheduler, start = more.pop("scheduler", "simple"), torch.zeros_like(noise) if latent is None else latent
+    noise *= more.pop("noisy", True)
     return comfy.sample.sample(
         model, noise, steps, cfg, sampler, scheduler, *conditions, start, disable_pbar=True, seed=1, **more
     )

@@ -13,15 +13,18 @@ from unittest import mock
 sys.path.insert(0, str(Path(__file__).parent))
 
 import torch
-from stock_cases import Case, distance, state
+from stock_cases import Case, distance, nested, seeded, state
 
 # isort: split
+import comfy.sample
 import comfy.sd
 import comfy.utils
 from comfyui_version import __version__
 from pack.core.accel import recompute
 from pack.core.accel.kept_outputs import Keep
 from pack.core.report import Report
+from pack.core.settings.accel import StepCacheSettings
+from pack.nodes.host.step_cache import with_step_cache
 from pack.nodes.host.stock import session
 
 
@@ -35,6 +38,26 @@ def kept_changes_nothing(case, adapter):
     ):
         whole, kept = (torch.autograd.grad(case.our_error(network)[1], factors, materialize_grads=True) for _ in levels)
     return all(map(torch.equal, whole, kept)) and "products' outputs" in report.engaged["selective recompute"]
+
+
+@torch.inference_mode()
+def step_cache_errors(case):
+    """For each sampler and stream: of 8 of 16 steps under the adaptive method, and of simply 8 steps."""
+
+    def streams(patcher, sampler, steps):
+        noise = nested([torch.randn(stream.shape, generator=seeded(5)) for stream in case.streams])
+        inputs = (case.conditioning, case.conditioning, case.latent["samples"])
+        latent = comfy.sample.sample(
+            patcher, noise, steps, 1.0, sampler, "simple", *inputs, noise_mask=case.mask, disable_pbar=True, seed=0
+        )
+        return latent.unbind() if latent.is_nested else [latent]
+
+    plain = case.stock.patcher
+    cached, errors = with_step_cache(plain, StepCacheSettings("adaptive", budget=8), None), []
+    for sampler in ("euler", "euler_ancestral"):
+        runs = streams(plain, sampler, 16), streams(cached, sampler, 16), streams(plain, sampler, 8)
+        errors += [(distance(ours, full), distance(fewer, full)) for full, ours, fewer in zip(*runs, strict=True)]
+    return errors
 
 
 def figures(spec, folder):
@@ -57,6 +80,7 @@ def figures(spec, folder):
         ours = case.our_error(network)[0]
     loaded = case.on(case.stock.with_lora(adapter.export()).patcher).hosts_error()[0]
     found["loader error"] = distance(loaded - untouched, ours - untouched)
+    found["step cache"] = step_cache_errors(case)
     found["samples as before"] = torch.equal(case.hosts_error()[0], untouched)
     found["changed"] = [name for name, value in state(case.stock.patcher).items() if value != before[name]]
     return found
