@@ -13,8 +13,6 @@ from .adaptive import AdaptiveRun
 from .response import Denoise, Sampler, UnfitSamplerError, measure
 
 METHOD = "adaptive"
-_WIDEST_GAP = 0.75
-"""In the log of the ratio of noise to signal. Fewer steps were measured to do as well from a mean gap of about 0.9."""
 Velocity = Callable[[Tensor, int], Tensor]
 Solver = Callable[[Velocity, Tensor, Sequence[float]], Tensor]
 
@@ -82,7 +80,7 @@ class Adapted:
         )
         if run.strayed:
             self.report.note("The sampler made other calls than in its trial, so the rest were computed in full.")
-        elif self.computed_steps < self._steps and run.path.spans.sum() > _WIDEST_GAP * len(run.computed):
+        elif run.too_sparse:
             self.report.note(
                 f"Simply taking {self.computed_steps} steps may do as well, as the gaps are too wide to forecast: "
                 "raise the budget, or lower the step count and remove the step cache."

@@ -12,12 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .belief import Belief
 from .fresh_noise import NoiseForecast
 from .pace import Pace
 from .path import EstimatePath
 from .response import Response
 
 _SAME_LEVEL = 1e-3
+_SAMPLED_VALUES = 16_384
+_WIDEST_GAP = 0.75
+_WIDEST_GAP_PUSHED_BACK = 0.55
+"""Mean gaps, in the log of the ratio of noise to signal, beyond which fewer steps were measured to come level."""
 
 
 class AdaptiveRun:
@@ -44,12 +49,13 @@ class AdaptiveRun:
         self._rows = max(budget - 1, len(breaks))
         self._call = 0
         self._due: int | None = 0
-        self._belief = self.path.given([])
+        self._belief = Belief(self.path)
         self._given = np.zeros((response.calls, self._rows))
         """The weights of what the sampler was given."""
         self._observed = self._base = self._latest = self._previous = torch.empty(0)
         """`_base` is the first estimate with the forecast effect of all fresh noise. The path is counted from it."""
         self._forecasts: list[NoiseForecast] = []
+        self._samples: list[list[Tensor]] = []
 
     def estimate(self, x: Tensor, level: float, compute: Callable[[Tensor], Tensor]) -> Tensor:
         """For the sampler's next call. `compute` gives the stacked estimates for a latent."""
@@ -78,6 +84,12 @@ class AdaptiveRun:
         self.strayed |= self._call != self.response.calls
         return result if self.strayed else result + self._correction(self._call).to(result)
 
+    @property
+    def too_sparse(self) -> bool:
+        """Whether the gaps were so wide that simply taking fewer steps may do as well."""
+        widest = _WIDEST_GAP_PUSHED_BACK if self._belief.least_slope <= -2 else _WIDEST_GAP
+        return len(self.computed) < self.response.calls and self.path.spans.sum() > widest * len(self.computed)
+
     def release(self) -> None:
         self._observed = self._base = self._latest = self._previous = torch.empty(0)
         self._forecasts = []
@@ -103,7 +115,6 @@ class AdaptiveRun:
                 forecast.learn(change, self.path.ratios[call])
         self._latest = found[0].clone()
         self.computed.append(call)
-        self._belief = self.path.given(self.computed[1:])
         self._due = self._pace.following(call, len(self.computed))
 
     def _observe(self, call: int, found: Tensor) -> None:
@@ -112,8 +123,10 @@ class AdaptiveRun:
         misses = np.array([stream.norm().item() for stream in missed])
         sizes = np.array([stream.norm().item() for stream in self._split(found[0])])
         self._pace.note(call, misses / self._belief.doubts[call])
-        feedback = self.path.feedback(call, np.nan_to_num(misses / sizes.clip(1e-30)).max())
-        self._observed[weights.shape[1]] = moved - self._sum(feedback @ weights)
+        self._observed[weights.shape[1]] = moved
+        self._samples.append([stream.flatten()[_picks(stream.numel())].double() for stream in self._split(moved[0])])
+        samples = [torch.stack(stream).numpy() for stream in zip(*self._samples, strict=True)]
+        self._belief.add(call, np.nan_to_num(misses / sizes.clip(1e-30)).max(), samples)
 
     def _follow_noise(self, call: int, x: Tensor) -> None:
         path, carried = self.path, self.response.carried[call]
@@ -127,3 +140,10 @@ class AdaptiveRun:
         shapes = [shape[1:] for shape in self._streams or [latent.shape]]
         parts = latent.flatten(1).split([math.prod(shape) for shape in shapes], dim=1)
         return [part.reshape(len(latent), *shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _picks(count: int) -> Tensor:
+    """The same sample of a stream's values at every call."""
+    if count <= _SAMPLED_VALUES:
+        return torch.arange(count)
+    return torch.randint(count, (_SAMPLED_VALUES,), generator=torch.Generator().manual_seed(0))
