@@ -1,8 +1,10 @@
 """The step cache beside the full run and fewer steps, on the user's own stock model and sampling call."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import comfy.samplers
@@ -41,7 +43,7 @@ def compare(
     _timed(guider, lambda: plain(sigmas=sigmas[[0, -1]], sampler=comfy.samplers.sampler_object("euler")))  # Loads it.
     full, full_seconds = _timed(guider, lambda: plain(sigmas=sigmas.clone()))  # UniPC writes to them.
     (ours, steps), our_seconds = _timed(guider, cached)
-    shorter = _shorter(guider.model_patcher.get_model_object("model_sampling"), schedule, max(2, steps))
+    shorter = _shorter(guider.model_patcher, schedule, max(2, steps))
     fewer, fewer_seconds = _timed(guider, lambda: plain(sigmas=torch.tensor(shorter)))
 
     reference, *sounds = _streams(full, shapes, vae)
@@ -67,13 +69,15 @@ def compare(
     return Comparison(ours, [verdict, *labels], labelled_rows([("", panels)]))
 
 
-def _shorter(sampling: Any, sigmas: Sequence[float], steps: int) -> list[float]:
+def _shorter(patcher: Any, sigmas: Sequence[float], steps: int) -> list[float]:
     """What KSampler makes of `steps`, if `sigmas` are one of its whole schedules. Any other is resampled."""
     own = torch.tensor(sigmas)
-    for name in comfy.samplers.SCHEDULER_NAMES:
-        known = comfy.samplers.calculate_sigmas(sampling, name, len(sigmas) - 1).to(own)
+    # For UniPC and a few others, KSampler leaves a level out.
+    for sampler, scheduler in itertools.product(("euler", "uni_pc"), comfy.samplers.SCHEDULER_NAMES):
+        schedule = partial(comfy.samplers.KSampler, patcher, device="cpu", sampler=sampler, scheduler=scheduler)
+        known = schedule(len(sigmas) - 1).sigmas.to(own)
         if known.shape == own.shape and torch.allclose(known, own):
-            return comfy.samplers.calculate_sigmas(sampling, name, steps).tolist()
+            return schedule(steps).sigmas.tolist()
     return np.interp(np.linspace(0, len(sigmas) - 1, steps + 1), np.arange(len(sigmas)), sigmas).tolist()
 
 

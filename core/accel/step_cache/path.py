@@ -61,4 +61,4 @@ class EstimatePath:
         ]
         """Of the estimates at any two calls, for each memory."""
         self.shifts = self.units[:, None] * response.weights[:-1].sum(axis=2)
-        """[call, earlier call]: how an error in an earlier estimate moves this call's latent, in the estimate's units."""
+        """[call, earlier call]: how an error in an earlier estimate moves this call's latent, in its own units."""

@@ -26,6 +26,7 @@ _WIDTH = 2048
 _IMPULSE = 1000.0
 """Far above the sampler's own noise, so that little is lost in subtracting that."""
 _TOLERANCE = 1e-3
+_LEAST_WEIGHT = 0.02
 
 
 class UnfitSamplerError(Exception):
@@ -46,6 +47,13 @@ class Response:
     @property
     def calls(self) -> int:
         return len(self.levels)
+
+    @property
+    def multistep(self) -> bool:
+        """Whether a step reads estimates from before the last one."""
+        weights = self.weights[:-1].sum(axis=2)
+        direct = weights[1:] - self.carried[1:, None] * weights[:-1]
+        return bool(abs(np.tril(direct, -1)).max() > _LEAST_WEIGHT)
 
 
 def measure(sampler: Sampler, sigmas: Sequence[float]) -> Response:

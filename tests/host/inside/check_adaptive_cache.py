@@ -69,11 +69,12 @@ def test_a_masks_kept_part_is_kept(sampler):
 
 def test_a_prompt_that_starts_midway_is_computed_there_within_the_budget(said):
     parent = stock("HunyuanVideo15")
-    for percent in (0.52, 0.57):
+    for percent, step in ((0.52, "12"), (0.57, "13")):
         relay = {"positive": prompt(1, end_percent=percent) + prompt(7, start_percent=percent)}
         ours, calls = counted(adaptive(parent), **relay)
         assert calls == 10 and "began or ended midway" in said()
-        assert error(ours, full := ksample(parent, 20, **relay)) < error(ksample(parent, 20), full) / 5
+        assert step in re.search(r"no profile: (.*);", said())[1].split(", ")
+        assert error(ours, full := ksample(parent, 20, **relay)) < error(ksample(parent, 10, **relay), full)
 
 
 def test_skip_layer_guidance_is_skipped_with_its_step():
@@ -109,7 +110,8 @@ def test_a_cancel_leaves_nothing_and_a_seed_gives_its_picture_again():
 def test_the_comparison_gives_the_figures_of_three_separate_runs(method, family, sampler, said, tmp_path):
     parent, case = stock(family), {"sampler": sampler, "scheduler": "beta"}
     ksample(adaptive(parent, method=method), 20, **case)
-    alone, calls = counted(adaptive(parent, method=method), **case)
+    alone = ksample(adaptive(parent, method=method), 20, **case)
+    calls = int(re.search(r"computed (\d+) of 20", said())[1])
     assert torch.equal(ksample(adaptive(parent, vae=VAE, method=method), 20, **case), alone)
     full, fewer = (VAE.decode(ksample(parent, steps, **case)) for steps in (20, calls))
     expected = [f"{psnr(pixels, full):.1f}" for pixels in (VAE.decode(alone), fewer)]
