@@ -20,8 +20,8 @@ from .response import Response
 
 _SAME_LEVEL = 1e-3
 _SAMPLED_VALUES = 16_384
-_WIDEST_GAP = 0.75
-_WIDEST_GAP_PUSHED_BACK = 0.55
+_WIDEST_GAP = 0.7
+_WIDEST_GAP_PUSHED_BACK = 0.5
 """Mean gaps, in the log of the ratio of noise to signal, beyond which fewer steps were measured to come level."""
 _MULTISTEP_GAP = 2 / 3
 """Of those, as a multistep sampler does better on fewer steps."""
@@ -89,7 +89,7 @@ class AdaptiveRun:
     @property
     def too_sparse(self) -> bool:
         """Whether the gaps were so wide that simply taking fewer steps may do as well."""
-        widest = _WIDEST_GAP_PUSHED_BACK if self._belief.least_slope <= -2 else _WIDEST_GAP
+        widest = _WIDEST_GAP_PUSHED_BACK if self._belief.least_slope < -1.5 else _WIDEST_GAP
         if self.response.multistep:
             widest *= _MULTISTEP_GAP
         return len(self.computed) < self.response.calls and self.path.spans.sum() > widest * len(self.computed)

@@ -16,6 +16,8 @@ from .path import EstimatePath
 _SLOPES = (1, 0.5, 0, -1, -2, -4, -8)
 _REVISED = 3
 """The slope is chosen for so many of the last calls. Earlier ones keep theirs."""
+_SHARPNESS = 3
+"""How strongly a blend prefers what predicted better."""
 _FADING = 0.3
 """The weight of each prediction against that of the next."""
 _LINEAR_UP_TO = 0.12
@@ -63,10 +65,15 @@ class Belief:
         grams = [stream @ stream.T for stream in samples]
         # In the first calls, a path that gathers speed would pass for one that is pushed back.
         slopes = [slope for slope in _SLOPES if slope >= 0 or len(self._calls) > _REVISED]
-        fits = itertools.starmap(self._fit, itertools.product(slopes, self._path.covariances))
-        best = min(fits, key=lambda fit: sum(_error(fit, gram) for gram in grams))
-        self._slopes = best.slopes
-        self.weights = best.shared.T @ best.surprises
+        fits = [self._fit(*choice) for choice in itertools.product(slopes, self._path.covariances)]
+        errors = np.array([np.mean([_error(fit, gram) for gram in grams]) for fit in fits])
+        best = fits[errors.argmin()]
+        # Under guidance each direction has its own slope, and a blend does better than the best single one.
+        shares = (
+            np.exp(_SHARPNESS * (errors.min() - errors)) if best.slopes[-1] <= 0 else np.eye(len(fits))[errors.argmin()]
+        )
+        self._slopes = np.average([fit.slopes for fit in fits], axis=0, weights=shares)
+        self.weights = np.average([fit.shared.T @ fit.surprises for fit in fits], axis=0, weights=shares)
         self.doubts = np.sqrt((best.covariance.diagonal() - np.square(best.shared).sum(axis=0)).clip(1e-30))
 
     def _fit(self, slope: float, covariance: np.ndarray) -> _Fit:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .response import Response
 
-_NOISIEST = 60
+_NOISIEST = 30
 """The ratio of noise to signal levels off here, as a flow model starts with no signal at all."""
 _SLOWS_BELOW = 2.5
 _SLOWING = 0.7
