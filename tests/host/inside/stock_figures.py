@@ -56,7 +56,7 @@ def step_cache_errors(case):
     cached, errors = with_step_cache(plain, StepCacheSettings("adaptive", budget=8), None), []
     sampling = plain.get_model_object("model_sampling")
     # With random weights the timestep's fast sinusoids make the estimate white noise, unlike any trained model's.
-    with mock.patch.object(sampling, "timestep", lambda sigma, real=sampling.timestep: real(sigma) / 100):
+    with mock.patch.object(sampling, "timestep", lambda sigma, real=sampling.timestep: real(sigma) / 1000):
         for sampler in ("euler", "euler_ancestral"):
             runs = streams(plain, sampler, 16), streams(cached, sampler, 16), streams(plain, sampler, 8)
             errors += [(distance(ours, full), distance(fewer, full)) for full, ours, fewer in zip(*runs, strict=True)]
