@@ -62,7 +62,8 @@ def _blur(grey: np.ndarray) -> float:
     again = grey
     for _ in range(2):
         rows = len(again) - len(offsets) + 1
-        again = sum(weight * again[start : start + rows] for start, weight in enumerate(weights / weights.sum())).T
+        shifted = [weight * again[start : start + rows] for start, weight in enumerate(weights / weights.sum())]
+        again = np.transpose(sum(shifted))
     before, after = _slopes(grey[4:-4, 4:-4]), _slopes(again)
     edges = after >= max(np.quantile(after, 1 - _EDGE_SHARE), _FAINTEST_EDGE)
     if not edges.any():

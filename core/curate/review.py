@@ -76,7 +76,7 @@ def review(sources: Sources, spec: MediaSpec, memo_dir: Path | None, progress: P
         if not names or any(name not in by_name for name in names):
             general[problem] = [name for name in names if name not in by_name]
 
-    stills = [entry.media for entry in entries if (own := items.get(entry.media.path)) and not own[0].timeline]
+    stills = [entry.media for entry in entries if (made := items.get(entry.media.path)) and not made[0].timeline]
     memo = ProbeCache(memo_dir, sources.source, f"looks {looks.FORMAT}")
     try:
         seen = memo.read("details", stills, lambda path, _: looks.look_at(path), progress)

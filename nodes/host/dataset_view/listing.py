@@ -66,7 +66,7 @@ def items(options: DatasetOptions) -> dict[str, Any]:
     found = _finished(_check_of(key, sources, spec))
     page = _Rows(sources)
     return {
-        "items": [page.row(entry, found and found.files.get(entry.source.media.path)) for entry in entries],
+        "items": [page.row(entry, found.files.get(entry.source.media.path) if found else None) for entry in entries],
         "remarks": found.remarks if found else [],
         "check": None if found else key,
         "editable": folders.editable_roots().allows(sources.source),
