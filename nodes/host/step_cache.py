@@ -69,7 +69,9 @@ class _Patch:
         if self.replaced:
             report.note(CACHE_REPLACED)
         cached = partial(self._cached, guider, sample, given, report)
-        if self.vae is None or len(given["sigmas"]) < 3:
+        if self.vae is not None and len(given["sigmas"]) < 3:
+            report.not_engaged["compare"] = "there are no fewer steps to compare with"
+        if self.vae is None or "compare" in report.not_engaged:
             output, _ = cached()
             self._tell("\n".join(report.lines()))
             return output

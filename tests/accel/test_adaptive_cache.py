@@ -91,6 +91,13 @@ def test_a_sampler_that_leaves_its_trial_is_computed_in_full_from_there():
     assert "other calls than in its trial" in report.notes[0]
 
 
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_a_model_that_overflows_midway_gives_what_it_would_without_the_cache(fault):
+    start = torch.ones(1, 1, 2, 2)
+    result, computed = drive(lambda level: start * (level if level > 0.6 else fault), 30, 12, start)
+    assert not result.isfinite().any() and computed[-5:] == [25, 26, 27, 28, 29]
+
+
 @settings(max_examples=25)
 @given(st.integers(3, 90), st.floats(0.01, 0.99), st.sets(st.floats(0.05, 0.95), max_size=3))
 def test_the_budget_is_spent_exactly_and_a_break_is_always_computed(steps, share, places):

@@ -78,7 +78,9 @@ class Adapted:
             f"computed {len(run.computed)} of {run.response.calls} {unit} "
             f"(chosen as the run went, with no profile: {chosen}; approximate)"
         )
-        if run.strayed:
+        if not result.isfinite().all():
+            self.report.note("The model gave NaN or infinite values, so nothing more was skipped.")
+        elif run.strayed:
             self.report.note("The sampler made other calls than in its trial, so the rest were computed in full.")
         elif run.too_sparse:
             self.report.note(

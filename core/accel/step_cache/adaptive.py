@@ -44,7 +44,7 @@ class AdaptiveRun:
         self.path = EstimatePath(response, flow, breaks)
         self.computed: list[int] = []
         self.strayed = False
-        """Whether the sampler left the calls that it made on the trial latent. All later ones are then computed."""
+        """Whether the sampler left the calls of its trial, or the model gave NaN. All later calls are computed."""
         self._pace = Pace(self.path, budget, breaks)
         self._streams = streams
         self._mask = 1.0 if mask is None else mask.float().cpu()
@@ -73,6 +73,10 @@ class AdaptiveRun:
             self._follow_noise(call, x)
         if call == self._due:
             found = compute(x + self._correction(call).to(x) if call else x)
+            if not found.isfinite().all():  # The sampler is given it as it is, and ends as it would without a cache.
+                self.strayed = True
+                self.computed.append(call)
+                return found
             self._learn(call, found.float().cpu()[: self.response.weights.shape[2]])
         weights = self._belief.weights[call]
         self._given[call, : len(weights)] = weights
@@ -130,7 +134,7 @@ class AdaptiveRun:
         self._observed[weights.shape[1]] = moved
         self._samples.append([stream.flatten()[_picks(stream.numel())].double() for stream in self._split(moved[0])])
         samples = [torch.stack(stream).numpy() for stream in zip(*self._samples, strict=True)]
-        self._belief.add(call, np.nan_to_num(misses / sizes.clip(1e-30)).max(), samples)
+        self._belief.add(call, (misses / sizes.clip(1e-30)).max(), samples)
 
     def _follow_noise(self, call: int, x: Tensor) -> None:
         path, carried = self.path, self.response.carried[call]
