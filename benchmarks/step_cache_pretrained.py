@@ -1,7 +1,7 @@
 """The adaptive step cache on google/ddpm-cifar10-32, a model that was not trained here, under the host's samplers.
 
 It needs a ComfyUI (COMFYUI_PATH), and downloads the model. Each figure is the smallest lead in any cell, in dB against
-the full run at 14 model calls. On two cores it takes about 40 minutes.
+the full run at 14 model calls. On two cores it takes about 35 minutes.
 """
 
 import argparse
