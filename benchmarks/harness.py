@@ -1,5 +1,6 @@
 """What the benchmarks share: interleaved timing, peak tensor memory, and the closing line of JSON."""
 
+import gc
 import json
 import platform
 import statistics
@@ -42,6 +43,7 @@ def peak_bytes(case: Callable[[], Any]) -> int:
 
 @contextmanager
 def noting_peak(note: Callable[[int], None]) -> Iterator[None]:
+    gc.collect()  # Earlier garbage that is freed meanwhile would be taken off the peak.
     if DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

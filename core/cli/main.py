@@ -5,9 +5,9 @@ import io
 import json
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
-from typing import NoReturn
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import NoReturn, TextIO
 
 from ..errors import KilnError, explained
 from ..report import escaped, one_line
@@ -75,6 +75,16 @@ def _run(args: argparse.Namespace, progress: Bars) -> CommandResult:
     return outcome
 
 
+@contextmanager
+def _given_up_on(fault: type[OSError], stream: TextIO) -> Iterator[None]:
+    """Python would flush the stream again as it exits, fail, and change the exit code."""
+    try:
+        yield
+    except fault:
+        with suppress(fault):
+            stream.close()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     try:
@@ -85,12 +95,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"framekiln: {escaped(str(error)).replace(chr(10), ' ')}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        with suppress(OSError):  # The terminal may have been closed.
+        with _given_up_on(OSError, sys.stderr):  # The terminal may have been closed.
             print("framekiln: cancelled; run the same command again to go on from what was saved.", file=sys.stderr)
         return 130
     text = json.dumps(outcome.fields) if args.json else escaped(outcome.text)
     encoding = sys.stdout.encoding or "utf-8"
     if text:
-        with suppress(BrokenPipeError):  # As from `| head`.
+        with _given_up_on(BrokenPipeError, sys.stdout):  # As from `| head`.
             print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     return outcome.status

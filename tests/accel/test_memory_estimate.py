@@ -1,8 +1,10 @@
 import math
 import runpy
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
+import stand_in_card
 import torch
 from accelerated import accelerated, sampled
 from goldens import layout_checkpoint
@@ -145,9 +147,17 @@ def test_and_those_of_the_other_adapters(kind):
     assert memory.estimate(model, workload, CPU).activations == pytest.approx(measured, rel=0.2)
 
 
+@pytest.fixture
+def without_arithmetic(zero_weights):
+    """The stand-in card would otherwise compute a full-size model on the CPU."""
+    card = stand_in_card.installed()
+    with stand_in_card.at_full_size(card) if card else nullcontext():
+        yield
+
+
 @pytest.mark.gpu
 @pytest.mark.oracle
-@pytest.mark.usefixtures("zero_weights")
+@pytest.mark.usefixtures("without_arithmetic")
 @pytest.mark.parametrize(
     ("name", "workload", "gigabytes"), [("tiny-anima", ANIMA_1024, 8), ("tiny-hunyuan15", HUNYUAN_480P, 12)]
 )

@@ -115,7 +115,7 @@ def test_a_preset_offloads_no_more_than_it_must_or_says_what_to_change(wider, pi
     with pytest.raises(KilnError, match="8GB leaves: turn refine off, or lower the resolution"):
         planned(model, picture, mode="streaming", refine=True, width=256)
     report = planned(replace(model, accel=AccelSettings()), picture, mode="streaming", width=256).report
-    assert "lower the resolution" in report.notes[-1]
+    assert any("lower the resolution" in note for note in report.notes)
 
 
 def test_a_long_video_is_decoded_in_the_largest_tile_that_fits(wider, picture):

@@ -10,6 +10,7 @@ import torch
 from accelerated import accelerated
 from safetensors.torch import load_file
 
+from framekiln.core import timing
 from framekiln.core.accel import compile as tiers
 from framekiln.core.errors import KilnError
 from framekiln.core.families.opening import open_model
@@ -86,6 +87,7 @@ def test_the_file_gives_the_trainers_loss_on_this_base(kiln, base):
 
 def test_compiled_blocks_see_the_lengths_change(kiln, monkeypatch):
     monkeypatch.setattr(tiers, "_compile", lambda function, *_: torch.compile(function, backend="eager", dynamic=True))
+    monkeypatch.setattr(timing, "seconds", lambda work, device: 0.0)  # On a tie the fast path stays.
     settings = STRONG | {"blocks": "", "layers": "mlp_layer2"}
     compiled = replace(kiln, model=accelerated(kiln.model, tier="compile")).train("compiled", **settings)
     torch.compiler.reset()

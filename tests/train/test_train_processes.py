@@ -89,8 +89,9 @@ def test_closing_the_terminal_saves_the_last_step(source, tmp_path):
     window, terminal = os.openpty()
     command = ["setsid", "--ctty", kit.FRAMEKILN, *map(str, arguments(source, 5000, "--blocks", 0))]
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    buffered = {"PYTHONUNBUFFERED": ""}
     (tmp_path / "err").touch()
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | ENVIRONMENT, **streams) as process:
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | ENVIRONMENT | buffered, **streams) as process:
         try:
             os.close(terminal)
             wait_for_step(process, tmp_path, 40)
