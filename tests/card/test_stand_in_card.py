@@ -204,3 +204,10 @@ def test_at_full_size_small_tensors_keep_their_values(card):
         mask, text = torch.arange(512).to(CUDA) < 77, ones(512, 4096)
         assert text[: mask.sum()].shape == text[mask].shape == (77, 4096)
         assert not text.isnan().any() and (text - text).norm() == 0
+
+
+@pytest.mark.gpu
+def test_a_complex_product_has_its_gradient():
+    x = torch.tensor([1 + 2j], device=CUDA, requires_grad=True)
+    (x * torch.tensor([3 + 4j], device=CUDA)).real.sum().backward()
+    assert x.grad.cpu().tolist() == [3 - 4j]

@@ -80,7 +80,9 @@ def values_of(tensor):
     block = block_of(tensor)
     if block.storage is None:
         return torch.full(tensor.shape, block.fill, dtype=tensor.dtype, device=CPU)
-    return _over(block.storage, tensor)
+    values = _over(block.storage, tensor)
+    torch._C._set_conj(values, tensor.is_conj())  # The backward of a complex product conjugates lazily.
+    return values
 
 
 def fill_of(tensor):
