@@ -1,7 +1,5 @@
 """Self-Test."""
 
-import math
-
 from comfy_api.latest import io
 
 from ..core.requirements import MODELS, TRAINING
@@ -27,8 +25,8 @@ class SelfTest(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls) -> float:
-        """Equal to nothing, so it runs each time that it is queued."""
-        return math.nan
+        """Equal to nothing, so it runs each time that it is queued. `math.nan` would be found again by identity."""
+        return float("nan")
 
     @classmethod
     def execute(cls) -> io.NodeOutput:
