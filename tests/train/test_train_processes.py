@@ -87,7 +87,9 @@ def test_a_killed_run_ends_with_the_same_lora_bit_for_bit(source, tmp_path):
 
 def test_closing_the_terminal_saves_the_last_step(source, tmp_path):
     window, terminal = os.openpty()
-    command = ["setsid", "--ctty", kit.FRAMEKILN, *map(str, arguments(source, 5000, "--blocks", 0))]
+    # Tests that are started under nohup would pass its ignored hang-up on.
+    launcher = ["env", "--default-signal=HUP", "setsid", "--ctty"]
+    command = [*launcher, kit.FRAMEKILN, *map(str, arguments(source, 5000, "--blocks", 0))]
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     buffered = {"PYTHONUNBUFFERED": ""}
     (tmp_path / "err").touch()
