@@ -181,6 +181,8 @@ def _scales_rows(x: Tensor, values: Tensor) -> bool:
     """Text and modulation have few rows. Scaling those spares an fp8 weight its second pass; fp16 would overflow."""
     if values.dtype != torch.float8_e4m3fn or x.dtype == torch.float16 or torch.compiler.is_compiling():
         return False
+    if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype:
+        return False
     return 8 * math.prod(x.shape[:-1]) <= values.shape[1]
 
 

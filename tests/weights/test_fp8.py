@@ -97,6 +97,19 @@ def test_an_fp8_layer_trains_within_its_dtypes_rounding_on_few_rows_and_many(dty
         assert found.dtype == dtype and (found - exact).norm() < max(1e-6, torch.finfo(dtype).eps) * exact.norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [1, 200])
+def test_an_fp32_layer_with_fp8_weights_follows_autocast_without_overflow(dtype, rows):
+    layer = torch.nn.Linear(256, 128).requires_grad_(False)
+    weight = to_8_bits(layer.weight, torch.float8_e4m3fn, per_row=True)
+    set_quantized_weight(layer, weight, torch.float32)
+    x = 100 * torch.randn(1, rows, 256)
+    with torch.autocast("cpu", dtype):
+        output = layer(x)
+    exact = x.double() @ (weight.values.double() * weight.scale).T + layer.bias
+    assert output.dtype == dtype and (output - exact).norm() < torch.finfo(dtype).eps * exact.norm()
+
+
 @pytest.mark.parametrize("form", ["header", "per layer"])
 @pytest.mark.parametrize("kind", ["nvfp4", "mxfp8", "convrot_w4a4"])
 def test_other_quantizations_are_refused_by_name(tmp_path, form, kind):
