@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 import torch
 from natives import build, ksample, prompt
+from stock_cases import distance
 
 # isort: split
 import comfy.model_management
@@ -40,16 +41,12 @@ def counted(model, steps=20, **settings):
         return ksample(model, steps, **settings), len(calls)
 
 
-def error(ours, right):
-    return ((ours - right).norm() / right.norm()).item()
-
-
 @pytest.mark.parametrize("sampler", [name for name in comfy.samplers.SAMPLER_NAMES if name != "dpm_adaptive"])
 def test_every_sampler_skips_half_its_calls_and_comes_closer_than_fewer_steps(sampler, said, tmp_path):
     parent, case = stock("Flux"), {"sampler": sampler, "denoise": 0.9}
     (full, all_calls), (ours, calls) = counted(parent, **case), counted(adaptive(parent), **case)
     assert abs(calls - all_calls / 2) <= 0.5 and f"computed {calls} of {all_calls}" in said()
-    assert error(ours, full) < error(ksample(parent, 10, **case), full) and not list(tmp_path.iterdir())
+    assert distance(ours, full) < distance(ksample(parent, 10, **case), full) and not list(tmp_path.iterdir())
 
 
 def test_a_sampler_that_chooses_its_own_steps_is_left_alone(said):
@@ -64,7 +61,7 @@ def test_a_masks_kept_part_is_kept(sampler):
     case = {"sampler": sampler, "latent": torch.ones(1, 16, 4, 4), "noise_mask": mask, "steps": 20}
     ours, full = ksample(adaptive(parent), **case), ksample(parent, **case)
     torch.testing.assert_close(ours[..., 2:], full[..., 2:], atol=1e-4, rtol=0)
-    assert 0 < error(ours, full) < 0.1
+    assert 0 < distance(ours, full) < 0.1
 
 
 def test_a_prompt_that_starts_midway_is_computed_there_within_the_budget(said):
@@ -74,13 +71,13 @@ def test_a_prompt_that_starts_midway_is_computed_there_within_the_budget(said):
         ours, calls = counted(adaptive(parent), **relay)
         assert calls == 10 and "began or ended midway" in said()
         assert step in re.search(r"no profile: (.*);", said())[1].split(", ")
-        assert error(ours, full := ksample(parent, 20, **relay)) < error(ksample(parent, 10, **relay), full)
+        assert distance(ours, full := ksample(parent, 20, **relay)) < distance(ksample(parent, 10, **relay), full)
 
 
 def test_skip_layer_guidance_is_skipped_with_its_step():
     guided = SkipLayerGuidanceDiT.execute(stock("Flux"), 2.0, 0.0, 1.0, "1", "")[0]
     (full, all_calls), (ours, calls) = counted(guided), counted(adaptive(guided))
-    assert 2 * calls == all_calls and error(ours, full) < error(ksample(guided, 10), full)
+    assert 2 * calls == all_calls and distance(ours, full) < distance(ksample(guided, 10), full)
 
 
 @pytest.mark.parametrize("sampler", ["euler", "uni_pc"])
@@ -91,7 +88,7 @@ def test_two_experts(sampler):
 
     experts = [stock("WAN21_T2V", seed) for seed in (1, 2)]
     full = relay(experts, 24)
-    assert error(relay([adaptive(expert, 6) for expert in experts], 24), full) < error(relay(experts, 12), full)
+    assert distance(relay([adaptive(expert, 6) for expert in experts], 24), full) < distance(relay(experts, 12), full)
 
 
 def test_a_cancel_leaves_nothing_and_a_seed_gives_its_picture_again():

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 from natives import FAMILIES, build, ksample, prompt
+from stock_cases import distance
 
 # isort: split
 import comfy.model_management
@@ -46,10 +47,6 @@ def block_runs(model, **settings):
         return ksample(model, **settings), len(runs)
 
 
-def error(ours, right):
-    return ((ours - right).norm() / right.norm()).item()
-
-
 @each_method
 @pytest.mark.parametrize("family", FAMILIES)
 def test_calibrates_exactly_then_skips_and_leaves_the_parent_alone(family, method, said):
@@ -58,7 +55,7 @@ def test_calibrates_exactly_then_skips_and_leaves_the_parent_alone(family, metho
     assert torch.equal(ksample(cached), expected) and "to calibrate" in said()
     skipping, runs = block_runs(cached)
     assert runs <= 8 and f"computed {runs} of 12 steps" in said()
-    assert 0 < error(skipping, expected) < 0.25
+    assert 0 < distance(skipping, expected) < 0.25
     assert torch.equal(ksample(patched(parent, "magcache", budget=None, threshold=0)), expected)
     assert torch.equal(ksample(patched(parent, method, budget=12)), expected)
     assert torch.equal(ksample(parent), expected)
@@ -106,7 +103,7 @@ def test_one_profile_serves_other_shapes_prompts_and_schedules(method, case, sai
     parent = stock("HunyuanVideo15")
     cached = calibrated(parent, method)
     (expected, all_runs), (ours, runs) = block_runs(parent, **case), block_runs(cached, **case)
-    assert runs < all_runs and 0 < error(ours, expected) < 0.25 and "adds noise" not in said()
+    assert runs < all_runs and 0 < distance(ours, expected) < 0.25 and "adds noise" not in said()
 
 
 @each_method
@@ -115,7 +112,7 @@ def test_batching_the_prompts_or_not_gives_the_same(method):
     together, apart = block_runs(cached), cached.clone()
     apart.get_free_memory = lambda device: 0
     apart = block_runs(apart)
-    assert apart[1] == 2 * together[1] and error(apart[0], together[0]) < 1e-5
+    assert apart[1] == 2 * together[1] and distance(apart[0], together[0]) < 1e-5
 
 
 @each_method
@@ -124,7 +121,7 @@ def test_a_prompt_that_starts_on_a_skipped_step_is_computed(method, said):
     cached, notes = calibrated(parent, method, budget=5), []
     for percent in (0.55, 0.65):
         relay = prompt(1, end_percent=percent) + prompt(7, start_percent=percent)
-        assert error(ksample(cached, positive=relay), ksample(parent, positive=relay)) < 0.3
+        assert distance(ksample(cached, positive=relay), ksample(parent, positive=relay)) < 0.3
         notes.append(said())
     assert any("began or changed shape midway" in note for note in notes)
 
@@ -136,7 +133,7 @@ def test_two_call_samplers_calibrate_and_run_their_extra_calls_in_full(method, s
     (expected, all_runs), cached = block_runs(parent, sampler=sampler), patched(parent, method)
     assert torch.equal(ksample(cached, sampler=sampler), expected)
     ours, runs = block_runs(cached, sampler=sampler)
-    assert 12 < runs < all_runs and why in said() and error(ours, expected) < 0.25
+    assert 12 < runs < all_runs and why in said() and distance(ours, expected) < 0.25
     assert "12 of 12" not in said()
     assert ("skipped some of the model's calls" in said()) == (sampler == "heun")
 
@@ -150,7 +147,7 @@ def test_the_forecast_notices_a_sampler_that_adds_noise(sampler, said):
 @each_method
 def test_skip_layer_guidance(method, said):
     guided = SkipLayerGuidanceDiT.execute(stock("Flux"), 2.0, 0.1, 0.9, "1", "")[0]
-    assert 0 < error(ksample(calibrated(guided, method)), ksample(guided)) < 0.25 and "second calls" in said()
+    assert 0 < distance(ksample(calibrated(guided, method)), ksample(guided)) < 0.25 and "second calls" in said()
 
 
 class Control:
@@ -178,7 +175,7 @@ def test_magcache_computes_in_full_under_a_controlnet_and_the_forecast_need_not(
     expected = ksample(parent, positive=positive)
     assert not torch.equal(expected, ksample(parent))
     assert torch.equal(ksample(calibrated(parent, "magcache"), positive=positive), expected) and "ControlNet" in said()
-    assert 0 < error(ksample(calibrated(parent, "forecast"), positive=positive), expected) < 0.25
+    assert 0 < distance(ksample(calibrated(parent, "forecast"), positive=positive), expected) < 0.25
 
 
 @each_method
@@ -196,7 +193,7 @@ def test_a_lora_shares_its_bases_profile(method, said):
     tuned = comfy.sd.load_lora_for_models(parent, None, lora, 1.0, 0)[0]
     cached = calibrated(parent, method)
     plain, expected = ksample(cached), ksample(tuned)
-    assert error(ksample(patched(tuned, method)), expected) < error(plain, expected) and "of 12 steps" in said()
+    assert distance(ksample(patched(tuned, method)), expected) < distance(plain, expected) and "of 12 steps" in said()
     assert torch.equal(ksample(cached), plain)
 
 
@@ -217,7 +214,7 @@ def test_compile(said):
     compiled = build("WAN21_T2V")
     set_torch_compile_wrapper(compiled, backend="eager", keys=["diffusion_model.blocks.0"])
     expected = ksample(compiled)
-    assert 0 < error(ksample(calibrated(compiled, "forecast")), expected) < 0.25
+    assert 0 < distance(ksample(calibrated(compiled, "forecast")), expected) < 0.25
     assert torch.equal(ksample(calibrated(compiled, "magcache")), expected) and "compiled model" in said()
 
 
