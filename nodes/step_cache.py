@@ -27,7 +27,7 @@ class MagCache(io.ComfyNode):
             node_id="FramekilnMagCache",
             display_name="MagCache (Framekiln)",
             category=CATEGORY,
-            description="Skips denoising steps. The method adaptive does so from the first run on, under any sampler.",
+            description="Skips denoising steps. The method adaptive does so from the first run on.",
             inputs=[
                 io.MatchType.Input("model", either, tooltip="A stock MODEL or a Framekiln model."),
                 *setting_inputs(StepCacheSettings, "method", "preset", "budget"),
